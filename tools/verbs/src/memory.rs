@@ -1,0 +1,96 @@
+// SPDX-License-Identifier: GPL-2.0-only OR BSD-2-Clause
+
+//! Registered memory.
+
+use std::{io, marker::PhantomData};
+
+use crate::sys::{self, Owned};
+use crate::Device;
+
+/// A registration, which ends when this is dropped.
+pub struct Region {
+    // Dropped in this order: the registration belongs to the device's protection domain.
+    mr: Owned<sys::Mr>,
+    _device: Device,
+    address: u64,
+    len: usize,
+}
+
+/// The source or target of one transfer.
+#[derive(Clone, Copy)]
+pub struct Span<'a> {
+    pub(crate) address: u64,
+    pub(crate) len: usize,
+    pub(crate) lkey: u32,
+    pub(crate) rkey: u32,
+    region: PhantomData<&'a Region>,
+}
+
+impl Device {
+    /// Registers any range for local and remote reads and writes. The error holds the kernel's errno.
+    ///
+    /// # Safety
+    ///
+    /// Transfers change the range behind the compiler's back. If the CPU can reach it, it must hold
+    /// no Rust value that is borrowed or freed during a transfer.
+    pub unsafe fn register(&self, address: u64, len: usize) -> io::Result<Region> {
+        let api = self.0.api;
+        // SAFETY: the kernel validates the range, and `Region` keeps the domain alive.
+        let mr = unsafe {
+            let raw = (api.ibv_reg_mr)(self.0.pd.raw(), address, len, sys::ACCESS_READ_WRITE);
+            Owned::new(raw, api.ibv_dereg_mr)?
+        };
+        Ok(Region {
+            mr,
+            _device: self.clone(),
+            address,
+            len,
+        })
+    }
+}
+
+impl Region {
+    /// The `len` bytes from `offset`. They are not checked here: the NIC refuses a span that leaves
+    /// its region.
+    pub fn span(&self, offset: usize, len: usize) -> Span<'_> {
+        // SAFETY: the registration is live, and its keys never change.
+        let sys::Mr { lkey, rkey, .. } = *unsafe { &*self.mr.raw() };
+        let address = self.address.wrapping_add(offset as u64);
+        Span {
+            address,
+            len,
+            lkey,
+            rkey,
+            region: PhantomData,
+        }
+    }
+
+    pub fn all(&self) -> Span<'_> {
+        self.span(0, self.len)
+    }
+}
+
+/// Zeroed and registered host memory.
+pub struct HostBuffer {
+    // Dropped in this order: the NIC loses access before the memory is reused.
+    region: Region,
+    bytes: Vec<u8>,
+}
+
+impl HostBuffer {
+    pub fn new(device: &Device, len: usize) -> io::Result<Self> {
+        let mut bytes = vec![0; len];
+        // SAFETY: a transfer borrows the region and ends before it returns, while the bytes are
+        // reachable only through `&mut self`.
+        let region = unsafe { device.register(bytes.as_mut_ptr() as u64, len)? };
+        Ok(Self { region, bytes })
+    }
+
+    pub fn bytes(&mut self) -> &mut [u8] {
+        &mut self.bytes
+    }
+
+    pub fn region(&self) -> &Region {
+        &self.region
+    }
+}
