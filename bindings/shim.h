@@ -1,0 +1,71 @@
+/* SPDX-License-Identifier: GPL-2.0-only OR BSD-2-Clause */
+/*
+ * Kernel macros, inline functions and struct fields, as functions for Rust.
+ * bindgen reads this file without the kernel's headers.
+ */
+#ifndef NV_PEER_MEM_SHIM_H
+#define NV_PEER_MEM_SHIM_H
+
+struct device;
+struct pci_dev;
+struct proc_dir_entry;
+struct scatterlist;
+struct seq_file;
+struct sg_table;
+struct task_struct;
+
+/* shim.c, for both flavours */
+
+int nvpm_persistent_api_support(void);
+int nvpm_peerdirect_support(void);
+bool nvpm_may_debug(void);
+bool nvpm_may_warn(void);
+
+bool nvpm_module_try_get(void);
+void nvpm_module_get(void);
+void nvpm_module_put(void);
+
+struct task_struct *nvpm_current(void);
+u32 nvpm_current_process(u8 name[16]);
+u32 nvpm_cpu(void);
+u64 nvpm_seconds(void);
+
+int nvpm_worker_start(int (*run)(void *), void *data, struct task_struct **worker);
+void nvpm_worker_stop(struct task_struct *worker);
+bool nvpm_worker_wait(void);
+void nvpm_worker_wake(void);
+
+struct pci_dev *nvpm_to_pci_dev(struct device *dev);
+bool nvpm_dma_map_resource(struct pci_dev *nic, u64 physical, u32 length, u64 *dma);
+void nvpm_dma_unmap_resource(struct pci_dev *nic, u64 dma, u32 length);
+
+struct scatterlist *nvpm_sg_alloc(u32 entries);
+void nvpm_sg_free(struct scatterlist *list);
+void nvpm_sg_set(struct scatterlist *list, u32 index, u64 dma, u32 length);
+void nvpm_sg_publish(struct sg_table *table, struct scatterlist *list, u32 entries);
+
+struct proc_dir_entry *nvpm_proc_mkdir(void);
+bool nvpm_proc_create(struct proc_dir_entry *dir, const char *name, u32 mode,
+		      int (*show)(struct seq_file *, void *));
+void nvpm_proc_remove(struct proc_dir_entry *dir);
+void nvpm_seq_line(struct seq_file *file, const u8 *text, size_t length);
+
+/* portable.c, in place of the kernel crate */
+
+#define NVPM_LOCK_CLASSES 6
+#define NVPM_ALIGN 8
+
+void *nvpm_alloc(size_t size);
+void nvpm_free(void *memory);
+
+void *nvpm_shared_alloc(size_t size, u32 lock_class);
+void nvpm_shared_get(void *value);
+bool nvpm_shared_put(void *value);
+void nvpm_shared_free(void *value);
+void nvpm_shared_lock(void *value);
+void nvpm_shared_unlock(void *value);
+
+void nvpm_log(bool error, const u8 *text, size_t length);
+void nvpm_bug(void);
+
+#endif

@@ -1,0 +1,121 @@
+// SPDX-License-Identifier: GPL-2.0-only OR BSD-2-Clause
+
+//! The NIC's device, scatterlists and the kernel's DMA API.
+
+use super::{bindings as c, Linux};
+use crate::peer::{
+    failure::{Errno, NoMemory},
+    platform::Rdma,
+    runs::Run,
+};
+use core::ptr::NonNull;
+
+/// # Invariants
+///
+/// Points to a device that lives until the region that is mapped for it has been released. The
+/// core leaves no mapping behind at that point, so a mapping may keep a copy.
+#[derive(Clone, Copy)]
+pub(crate) struct Nic(NonNull<c::pci_dev>);
+
+// SAFETY: A `struct pci_dev` may be used from any thread.
+unsafe impl Send for Nic {}
+
+impl Nic {
+    /// Returns `None` if `device` is null or on another bus.
+    ///
+    /// # Safety
+    ///
+    /// `device` is what the RDMA core passed to `dma_map`, and the result maps only that region.
+    pub(super) unsafe fn new(device: *mut c::device) -> Option<Self> {
+        // SAFETY: The RDMA core passes a valid device or null.
+        NonNull::new(unsafe { c::nvpm_to_pci_dev(device) }).map(Self)
+    }
+
+    pub(super) fn as_ptr(self) -> *mut c::pci_dev {
+        self.0.as_ptr()
+    }
+}
+
+/// # Invariants
+///
+/// Owns `entries` initialised entries from `nvpm_sg_alloc`.
+pub(crate) struct List {
+    first: NonNull<c::scatterlist>,
+    entries: u32,
+}
+
+// SAFETY: The list is plain heap memory.
+unsafe impl Send for List {}
+
+impl List {
+    /// Lends the entries to the RDMA core, and returns their number.
+    ///
+    /// # Safety
+    ///
+    /// `table` is valid for writes, and its list is not used after `self` is dropped.
+    pub(super) unsafe fn publish(&self, table: *mut c::sg_table) -> u32 {
+        // SAFETY: By the caller's promise and the type invariant.
+        unsafe { c::nvpm_sg_publish(table, self.first.as_ptr(), self.entries) };
+        self.entries
+    }
+}
+
+impl Drop for List {
+    fn drop(&mut self) {
+        // SAFETY: By the type invariant we own it.
+        unsafe { c::nvpm_sg_free(self.first.as_ptr()) };
+    }
+}
+
+/// # Invariants
+///
+/// Owns the mapping `dma` that `nvpm_dma_map_resource` made for `nic`.
+pub(crate) struct Window {
+    nic: Nic,
+    dma: Run,
+}
+
+impl AsRef<Run> for Window {
+    fn as_ref(&self) -> &Run {
+        &self.dma
+    }
+}
+
+impl Drop for Window {
+    fn drop(&mut self) {
+        // SAFETY: By the invariants of `Window` and `Nic`.
+        unsafe { c::nvpm_dma_unmap_resource(self.nic.as_ptr(), self.dma.address, self.dma.length) };
+    }
+}
+
+impl Rdma for Linux {
+    type Nic = Nic;
+    type List = List;
+    type Window = Window;
+
+    fn list(&self, len: usize, runs: impl Iterator<Item = Run>) -> Result<List, NoMemory> {
+        let entries = u32::try_from(len).ok().filter(|&n| n > 0).ok_or(NoMemory)?;
+        // SAFETY: `entries` is not zero.
+        let first = NonNull::new(unsafe { c::nvpm_sg_alloc(entries) }).ok_or(NoMemory)?;
+        for (index, run) in (0..entries).zip(runs) {
+            // SAFETY: `index` is within the allocation.
+            unsafe { c::nvpm_sg_set(first.as_ptr(), index, run.address, run.length) };
+        }
+        Ok(List { first, entries })
+    }
+
+    fn map_window(&self, &nic: &Nic, physical: Run) -> Result<Window, Errno> {
+        let mut dma = physical;
+        // SAFETY: `nic` is valid by its invariant, and `dma.address` is writable.
+        let mapped = unsafe {
+            c::nvpm_dma_map_resource(nic.as_ptr(), physical.address, dma.length, &mut dma.address)
+        };
+        mapped.then(|| Window { nic, dma }).ok_or(Errno::ENOMEM)
+    }
+
+    fn invalidate(&self, ticket: u64) {
+        if let Some(invalidator) = &self.invalidator {
+            invalidator.invalidate(ticket);
+        }
+    }
+}

@@ -1,0 +1,77 @@
+// SPDX-License-Identifier: GPL-2.0-only OR BSD-2-Clause
+
+//! Tasks, time, the log and module references.
+
+use super::{bindings as c, Flavour, Linux};
+use crate::peer::{
+    platform::{Host, Level, Process},
+    text::Line,
+};
+
+/// # Invariants
+///
+/// Owns one reference to this module.
+///
+/// Code runs on after dropping the last one. That is safe only where unloading waits for it: in
+/// calls from the RDMA core, and in the free callback. See [`Module`](super::Module).
+pub(crate) struct ModuleRef(());
+
+impl Clone for ModuleRef {
+    fn clone(&self) -> Self {
+        // SAFETY: By the type invariant the count is above zero.
+        unsafe { c::nvpm_module_get() };
+        Self(())
+    }
+}
+
+impl Drop for ModuleRef {
+    fn drop(&mut self) {
+        // SAFETY: By the type invariant we own a reference.
+        unsafe { c::nvpm_module_put() };
+    }
+}
+
+impl Host for Linux {
+    type ModuleRef = ModuleRef;
+
+    fn hold_module(&self) -> Option<ModuleRef> {
+        // SAFETY: There is no precondition.
+        unsafe { c::nvpm_module_try_get() }.then(|| ModuleRef(()))
+    }
+
+    fn process(&self) -> Process {
+        let mut name = [0; 16];
+        // SAFETY: The function writes 16 bytes.
+        let id = unsafe { c::nvpm_current_process(name.as_mut_ptr()) };
+        Process { id, name }
+    }
+
+    fn thread(&self) -> usize {
+        // SAFETY: There is no precondition.
+        unsafe { c::nvpm_current() }.addr()
+    }
+
+    fn cpu(&self) -> usize {
+        // SAFETY: There is no precondition.
+        unsafe { c::nvpm_cpu() as usize }
+    }
+
+    fn seconds(&self) -> u64 {
+        // SAFETY: There is no precondition.
+        unsafe { c::nvpm_seconds() }
+    }
+
+    fn log(&self, level: Level, line: &Line) {
+        Self::print(level, line);
+    }
+
+    fn may_debug(&self) -> bool {
+        // SAFETY: There is no precondition.
+        unsafe { c::nvpm_may_debug() }
+    }
+
+    fn wake_worker(&self) {
+        // SAFETY: There is no precondition; the wait queue is static.
+        unsafe { c::nvpm_worker_wake() };
+    }
+}

@@ -1,0 +1,222 @@
+// SPDX-License-Identifier: GPL-2.0-only OR BSD-2-Clause
+
+//! The NVIDIA driver's `nvidia_p2p_*` interface.
+
+use super::{bindings as c, dma::Nic, module, Flavour, Linux};
+use crate::peer::{
+    failure::{Errno, Failure, Refusal},
+    format::{Shape, Table},
+    platform::{Gpu, Level, PersistentPin, RevocablePin},
+    range::Pages,
+    slots::Key,
+    text::Line,
+};
+use core::{
+    ffi::{c_int, c_void},
+    ptr::{self, NonNull},
+    slice,
+};
+
+type PageTable = NonNull<c::nvidia_p2p_page_table>;
+
+const PAGES_OF_64K: u32 = c::nvidia_p2p_page_size_type_NVIDIA_P2P_PAGE_SIZE_64KB;
+
+/// Calls one of the driver's get functions. After a failure the pointer may dangle.
+fn get(
+    call: impl FnOnce(&mut *mut c::nvidia_p2p_page_table) -> c_int,
+) -> Result<PageTable, Refusal> {
+    let mut table = ptr::null_mut();
+    Errno::check(call(&mut table)).map_err(Refusal::from_pin)?;
+    Ok(NonNull::new(table).ok_or(Failure::BAD_TABLE)?)
+}
+
+/// Calls one of the driver's put functions. They begin by allocating a stack, and if that fails
+/// they have done nothing.
+fn put(mut call: impl FnMut() -> c_int) -> Result<(), Errno> {
+    const TRIES: usize = 16;
+
+    (0..TRIES)
+        .map(|_| Errno::check(call()))
+        .find(|&result| result != Err(Errno::ENOMEM))
+        .unwrap_or(Err(Errno::ENOMEM))
+}
+
+/// # Safety
+///
+/// `table` came from the driver and has not been destroyed.
+unsafe fn check(table: PageTable, pages: Pages) -> Result<(), Failure> {
+    let table = table.as_ptr();
+    // SAFETY: The table is alive, and `Table::check` calls this only if it knows the layout.
+    let shape = || unsafe {
+        Shape {
+            has_64k_pages: (*table).page_size == PAGES_OF_64K,
+            entries: (*table).entries,
+        }
+    };
+    // SAFETY: The table is alive, and every layout starts with the version.
+    Table::Pages.check(unsafe { (*table).version }, shape, pages.count())
+}
+
+/// # Invariants
+///
+/// Owns the persistent pin `table` of `pages`, and `mapping` of that table for that NIC.
+pub(crate) struct Persistent {
+    table: PageTable,
+    pages: Pages,
+    mapping: Option<(NonNull<c::nvidia_p2p_dma_mapping>, Nic)>,
+}
+
+// SAFETY: Any thread may map, unmap and put a persistent pin.
+unsafe impl Send for Persistent {}
+
+impl PersistentPin<Nic> for Persistent {
+    fn map(&mut self, &nic: &Nic) -> Result<&[u64], Failure> {
+        self.unmap();
+        let mut raw = ptr::null_mut();
+        // SAFETY: The table and the NIC are alive by their invariants.
+        let status =
+            unsafe { c::nvidia_p2p_dma_map_pages(nic.as_ptr(), self.table.as_ptr(), &mut raw) };
+        Errno::check(status).map_err(Failure::from_map)?;
+        self.mapping = Some((NonNull::new(raw).ok_or(Failure::BAD_TABLE)?, nic));
+
+        // SAFETY: We own the mapping, and `Table::check` calls this only if it knows the layout.
+        let shape = || unsafe {
+            Shape {
+                has_64k_pages: (*raw).page_size_type == PAGES_OF_64K,
+                entries: (*raw).entries,
+            }
+        };
+        // SAFETY: We own the mapping, and every layout starts with the version.
+        Table::Mapping.check(unsafe { (*raw).version }, shape, self.pages.count())?;
+        // SAFETY: The array has that many entries, as just checked. It stays as it is until
+        // `unmap`, which the borrow of `self` excludes.
+        Ok(unsafe { slice::from_raw_parts((*raw).dma_addresses, self.pages.count()) })
+    }
+
+    fn unmap(&mut self) {
+        if let Some((mapping, nic)) = self.mapping.take() {
+            // SAFETY: All three are alive by the invariants. It fails only on a null argument.
+            unsafe {
+                c::nvidia_p2p_dma_unmap_pages(nic.as_ptr(), self.table.as_ptr(), mapping.as_ptr())
+            };
+        }
+    }
+}
+
+impl Drop for Persistent {
+    fn drop(&mut self) {
+        self.unmap();
+        // SAFETY: We own the pin, and `put` repeats only a call that did nothing.
+        let result = put(|| unsafe {
+            c::nvidia_p2p_put_pages_persistent(self.pages.start(), self.table.as_ptr(), 0)
+        });
+        if let Err(errno) = result {
+            warn_of_leak(errno);
+        }
+    }
+}
+
+#[cold]
+fn warn_of_leak(errno: Errno) {
+    // SAFETY: There is no precondition.
+    if unsafe { c::nvpm_may_warn() } {
+        let mut line = Line::new("the GPU driver failed to unpin a region (errno ");
+        line.decimal(errno.number());
+        line.text("); reload the driver to get that GPU memory back");
+        Linux::print(Level::Error, &line);
+    }
+}
+
+/// # Invariants
+///
+/// `table` is a revocable pin of `pages`. The core uses it only as [`RevocablePin`] says: its
+/// contents while the table is alive, and otherwise its address alone.
+pub(crate) struct Revocable {
+    table: PageTable,
+    pages: Pages,
+}
+
+// SAFETY: Any thread may read the table, and a put from another process does nothing.
+unsafe impl Send for Revocable {}
+
+impl RevocablePin for Revocable {
+    fn copy_addresses(&self, out: &mut [u64]) -> Result<(), Failure> {
+        // SAFETY: By the type invariant the table is alive.
+        unsafe { check(self.table, self.pages) }?;
+        // SAFETY: The table is alive and has that many entries, as just checked.
+        let pages =
+            unsafe { slice::from_raw_parts((*self.table.as_ptr()).pages, self.pages.count()) };
+        for (out, &page) in out.iter_mut().zip(pages) {
+            // SAFETY: A live table points to valid pages.
+            *out = unsafe { (*page).physical_address };
+        }
+        Ok(())
+    }
+
+    fn put(self) -> Result<(), Errno> {
+        // SAFETY: The driver follows the pointer only after finding it among its live pins, and by
+        // the type invariant no other pin of ours has that address.
+        put(|| unsafe { c::nvidia_p2p_put_pages(0, 0, self.pages.start(), self.table.as_ptr()) })
+    }
+}
+
+/// # Safety
+///
+/// Only the NVIDIA driver calls this, as the free callback of a pin from `pin_revocable`.
+unsafe extern "C" fn memory_freed(key: *mut c_void) {
+    // SAFETY: `Module` calls `wait_for_callbacks` before it frees the driver.
+    if let Some(driver) = unsafe { module::driver() } {
+        driver.memory_freed(Key(key.addr()));
+    }
+}
+
+/// Returns once every free callback that had begun has left this module.
+///
+/// Callbacks run under the driver's lock. The put of a table that the driver does not know takes
+/// that lock and does nothing else, whereas a failing get might return before it.
+pub(super) fn wait_for_callbacks() {
+    static NO_TABLE: u64 = 0;
+
+    // SAFETY: The driver only compares the pointer, and none of its tables has a static's address.
+    let _ = put(|| unsafe {
+        c::nvidia_p2p_put_pages(0, 0, 0, ptr::from_ref(&NO_TABLE).cast_mut().cast())
+    });
+}
+
+impl Gpu for Linux {
+    type Persistent = Persistent;
+    type Revocable = Revocable;
+
+    fn pin_persistent(&self, pages: Pages) -> Result<Persistent, Refusal> {
+        // SAFETY: `out` is writable, and the driver checks the range.
+        let table = get(|out| unsafe {
+            c::nvidia_p2p_get_pages_persistent(pages.start(), pages.bytes(), out, 0)
+        })?;
+        let pin = Persistent {
+            table,
+            pages,
+            mapping: None,
+        };
+        // SAFETY: `pin` owns the table.
+        unsafe { check(table, pages) }?;
+        Ok(pin)
+    }
+
+    fn pin_revocable(&self, pages: Pages, key: Key) -> Result<Revocable, Refusal> {
+        let data = ptr::without_provenance_mut(key.0);
+        // SAFETY: `out` is writable, and the driver checks the range. The core holds a module
+        // reference for as long as the callback can come.
+        let table = get(|out| unsafe {
+            c::nvidia_p2p_get_pages(
+                0,
+                0,
+                pages.start(),
+                pages.bytes(),
+                out,
+                Some(memory_freed),
+                data,
+            )
+        })?;
+        Ok(Revocable { table, pages })
+    }
+}

@@ -1,0 +1,64 @@
+// SPDX-License-Identifier: GPL-2.0-only OR BSD-2-Clause
+
+//! The pages behind a region, and their DMA mapping.
+
+use super::{
+    failure::Failure,
+    platform::{PersistentPin, Platform},
+    runs::{merge, Run},
+};
+
+/// A scatterlist. It holds copies of the addresses, so it may outlive their mapping.
+pub(super) struct Scatter<P: Platform> {
+    pub(super) list: P::List,
+    pub(super) entries: u32,
+}
+
+impl<P: Platform> Scatter<P> {
+    fn new(platform: &P, runs: impl Iterator<Item = Run> + Clone) -> Result<Self, Failure> {
+        let len = runs.clone().count();
+        Ok(Self {
+            list: platform.list(len, runs)?,
+            // There is at most one for each page, and `Pages` has fewer than 2^26.
+            entries: len as u32,
+        })
+    }
+}
+
+/// Dropping this may take the GPU driver's lock.
+pub(super) enum Backing<P: Platform> {
+    /// The driver keeps the pages for us, and maps them.
+    Pinned(P::Persistent),
+    /// We have only the addresses of a revocable pin, and map them ourselves. The driver cannot:
+    /// `nvidia_p2p_dma_map_pages` reads the page table on both sides of the driver's lock, so a
+    /// free callback could neither wait for it nor return before it.
+    Copied {
+        physical: P::Array<u64>,
+        windows: Option<P::Array<Option<P::Window>>>,
+    },
+}
+
+impl<P: Platform> Backing<P> {
+    /// Maps the pages for `nic`. May take the GPU driver's lock. Call `unmap` after a failure too.
+    pub(super) fn map(&mut self, platform: &P, nic: &P::Nic) -> Result<Scatter<P>, Failure> {
+        match self {
+            Self::Pinned(pin) => Scatter::new(platform, merge(pin.map(nic)?)),
+            Self::Copied { physical, windows } => {
+                let runs = merge(physical);
+                let windows = windows.insert(platform.array(runs.clone().count(), |_| None)?);
+                for (window, run) in windows.iter_mut().zip(runs) {
+                    *window = Some(platform.map_window(nic, run).map_err(Failure::from_map)?);
+                }
+                Scatter::new(platform, windows.iter().flatten().map(|w| *w.as_ref()))
+            }
+        }
+    }
+
+    /// Removes the mapping, if there is one. Does not take the GPU driver's lock.
+    pub(super) fn unmap(&mut self) {
+        match self {
+            Self::Pinned(pin) => pin.unmap(),
+            Self::Copied { windows, .. } => *windows = None,
+        }
+    }
+}

@@ -1,0 +1,181 @@
+// SPDX-License-Identifier: GPL-2.0-only OR BSD-2-Clause
+
+//! Why a registration fails, and what the application and the admin are told.
+
+/// An allocation failed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct NoMemory;
+
+/// An error number that user space knows, from 1 to [`Errno::MAX`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Errno(u8);
+
+#[allow(missing_docs)]
+impl Errno {
+    /// The numbers above are the kernel's own.
+    pub const MAX: u8 = 133;
+
+    pub const EIO: Self = Self(5);
+    pub const ENOMEM: Self = Self(12);
+    pub const EFAULT: Self = Self(14);
+    pub const EBUSY: Self = Self(16);
+    pub const ENODEV: Self = Self(19);
+    pub const EINVAL: Self = Self(22);
+    pub const EPROTO: Self = Self(71);
+    pub const EOPNOTSUPP: Self = Self(95);
+
+    /// Reads the return value of a C function: zero or a negated error number.
+    pub fn check(status: i32) -> Result<(), Self> {
+        const ENOTSUPP: i32 = 524;
+
+        match status.wrapping_neg() {
+            0 => Ok(()),
+            ENOTSUPP => Err(Self::EOPNOTSUPP),
+            number => Err(match u8::try_from(number) {
+                Ok(known @ ..=Self::MAX) => Self(known),
+                _ => Self::EIO,
+            }),
+        }
+    }
+
+    /// The positive number.
+    pub fn number(self) -> u8 {
+        self.0
+    }
+
+    /// The value to return to C.
+    pub fn status(self) -> i32 {
+        i32::from(self.0).wrapping_neg()
+    }
+}
+
+/// The causes that are counted apart. `docs/module.md` describes each.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub enum Reason {
+    BadRange,
+    NoMemory,
+    Bar1Full,
+    Unsupported,
+    GpuLost,
+    DriverError,
+    BadTable,
+    NotPci,
+    DmaMap,
+    Freed,
+}
+
+impl Reason {
+    /// Every reason, in the order of its discriminant.
+    pub const ALL: [Self; 10] = [
+        Self::BadRange,
+        Self::NoMemory,
+        Self::Bar1Full,
+        Self::Unsupported,
+        Self::GpuLost,
+        Self::DriverError,
+        Self::BadTable,
+        Self::NotPci,
+        Self::DmaMap,
+        Self::Freed,
+    ];
+
+    /// The name in `/proc`.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::BadRange => "bad_range",
+            Self::NoMemory => "no_memory",
+            Self::Bar1Full => "bar1_full",
+            Self::Unsupported => "unsupported",
+            Self::GpuLost => "gpu_lost",
+            Self::DriverError => "driver_error",
+            Self::BadTable => "bad_table",
+            Self::NotPci => "not_pci",
+            Self::DmaMap => "dma_map",
+            Self::Freed => "freed",
+        }
+    }
+
+    /// The cause and the next step, for the log. A race with a free is only counted.
+    pub fn advice(self) -> Option<&'static str> {
+        Some(match self {
+            Self::BadRange => "the range is empty, over 2 TiB or wraps; fix the application",
+            Self::NoMemory => "the kernel is out of memory; free some and retry",
+            Self::Bar1Full => "no room in the GPU's BAR1; register less at once or enlarge BAR1",
+            Self::Unsupported => {
+                "the GPU driver does not support this pin; for MIG or vGPU before driver 555, \
+                 load with persistent_api_support=0"
+            }
+            Self::GpuLost => "the GPU is gone; look for Xid messages in this log",
+            Self::DriverError => "the GPU driver refused the pin; look for NVRM messages",
+            Self::BadTable => {
+                "the GPU driver's page table has an unknown format; update nv_peer_mem"
+            }
+            Self::NotPci => "the RDMA device is not on PCI; use another NIC",
+            Self::DmaMap => "the pages cannot be mapped for this NIC; run nv-peer-mem doctor",
+            Self::Freed => return None,
+        })
+    }
+}
+
+/// A failed registration of what is, or may be, GPU memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Failure {
+    /// For the admin.
+    pub reason: Reason,
+    /// For the application.
+    pub errno: Errno,
+}
+
+#[allow(missing_docs)]
+impl Failure {
+    pub const BAD_RANGE: Self = Self::new(Reason::BadRange, Errno::EINVAL);
+    pub const NO_MEMORY: Self = Self::new(Reason::NoMemory, Errno::ENOMEM);
+    pub const BAD_TABLE: Self = Self::new(Reason::BadTable, Errno::EPROTO);
+    pub const NOT_PCI: Self = Self::new(Reason::NotPci, Errno::EOPNOTSUPP);
+    pub const FREED: Self = Self::new(Reason::Freed, Errno::EFAULT);
+
+    const fn new(reason: Reason, errno: Errno) -> Self {
+        Self { reason, errno }
+    }
+
+    /// The failure of a DMA mapping.
+    pub fn from_map(errno: Errno) -> Self {
+        Self::new(Reason::DmaMap, errno)
+    }
+}
+
+impl From<NoMemory> for Failure {
+    fn from(_: NoMemory) -> Self {
+        Self::NO_MEMORY
+    }
+}
+
+/// Why a range did not become a region.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Refusal {
+    /// It is not ours, and the RDMA core should ask the next client.
+    Declined,
+    /// The application should see this error.
+    Failed(Failure),
+}
+
+impl Refusal {
+    /// Interprets the failure of a pin.
+    pub fn from_pin(errno: Errno) -> Self {
+        let reason = match errno {
+            Errno::EINVAL => return Self::Declined,
+            Errno::ENOMEM => Reason::Bar1Full,
+            Errno::EOPNOTSUPP => Reason::Unsupported,
+            Errno::ENODEV => Reason::GpuLost,
+            _ => Reason::DriverError,
+        };
+        Self::Failed(Failure::new(reason, errno))
+    }
+}
+
+impl<T: Into<Failure>> From<T> for Refusal {
+    fn from(failure: T) -> Self {
+        Self::Failed(failure.into())
+    }
+}

@@ -1,0 +1,44 @@
+// SPDX-License-Identifier: GPL-2.0-only OR BSD-2-Clause
+
+//! Which of the GPU driver's tables we can read.
+
+use super::failure::Failure;
+
+/// The kinds of table. Each starts with a version: a major in the high half, a minor in the low.
+#[derive(Clone, Copy, Debug)]
+pub enum Table {
+    /// `struct nvidia_p2p_page_table`.
+    Pages,
+    /// `struct nvidia_p2p_dma_mapping`.
+    Mapping,
+}
+
+/// The fields that must be right before a table's addresses are used.
+#[derive(Clone, Copy, Debug)]
+pub struct Shape {
+    /// Whether its pages are of [`PAGE_SIZE`](super::range::PAGE_SIZE).
+    pub has_64k_pages: bool,
+    /// The number of addresses.
+    pub entries: u32,
+}
+
+impl Table {
+    /// Checks that a table describes exactly `pages` pages. Calls `shape` only if `version` is one
+    /// whose layout is known.
+    pub fn check(
+        self,
+        version: u32,
+        shape: impl FnOnce() -> Shape,
+        pages: usize,
+    ) -> Result<(), Failure> {
+        let known = match self {
+            // Major 2, from driver 580, only appends a field.
+            Self::Pages => 0x1_0002..=0x2_ffff,
+            Self::Mapping => 0x2_0003..=0x2_ffff,
+        };
+        match known.contains(&version).then(shape) {
+            Some(shape) if shape.has_64k_pages && shape.entries as usize == pages => Ok(()),
+            _ => Err(Failure::BAD_TABLE),
+        }
+    }
+}

@@ -1,0 +1,106 @@
+// SPDX-License-Identifier: GPL-2.0-only OR BSD-2-Clause
+
+//! Counts refusals, remembers the latest, and logs a few.
+
+use super::{
+    failure::{Failure, NoMemory, Reason, Refusal},
+    platform::{Level, Platform, Process},
+    range::Request,
+    text::Line,
+};
+
+/// How many failures are remembered.
+const RECENT: usize = 16;
+
+/// Each reason is logged at most once in this many seconds.
+const QUIET_SECONDS: u64 = 60;
+
+/// One refusal.
+#[derive(Clone, Copy)]
+pub(super) struct Event {
+    pub(super) time: u64,
+    pub(super) owner: Process,
+    pub(super) request: Request,
+    pub(super) refusal: Refusal,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Counter {
+    count: u64,
+    quiet_until: u64,
+}
+
+pub(super) struct Journal<P: Platform> {
+    /// Indexed by [`Reason`].
+    counters: [Counter; Reason::ALL.len()],
+    /// A ring, whose oldest element is at `next`.
+    recent: P::Array<Option<Event>>,
+    next: usize,
+    /// Declines are ordinary, so they must not push failures out of the ring.
+    last_declined: Option<Event>,
+    declined: u64,
+}
+
+impl<P: Platform> Journal<P> {
+    pub(super) fn new(platform: &P) -> Result<Self, NoMemory> {
+        Ok(Self {
+            counters: Default::default(),
+            recent: platform.array(RECENT, |_| None)?,
+            next: 0,
+            last_declined: None,
+            declined: 0,
+        })
+    }
+
+    pub(super) fn record(&mut self, platform: &P, event: Event) {
+        match event.refusal {
+            Refusal::Declined => {
+                self.declined = self.declined.wrapping_add(1);
+                self.last_declined = Some(event);
+            }
+            Refusal::Failed(failure) => self.record_failure(platform, event, failure),
+        }
+    }
+
+    #[cold]
+    fn record_failure(&mut self, platform: &P, event: Event, failure: Failure) {
+        if let Some(oldest) = self.recent.get_mut(self.next) {
+            *oldest = Some(event);
+        }
+        self.next = self.next.wrapping_add(1) % RECENT;
+
+        let Some(counter) = self.counters.get_mut(failure.reason as usize) else {
+            return;
+        };
+        counter.count = counter.count.wrapping_add(1);
+        if event.time < counter.quiet_until {
+            return;
+        }
+        counter.quiet_until = event.time.saturating_add(QUIET_SECONDS);
+        if let Some(advice) = failure.reason.advice() {
+            // No address or process id: on many systems every user can read the log.
+            let mut line = Line::new("cannot register ");
+            line.decimal(event.request.length).text(" bytes (");
+            line.text(failure.reason.name()).text(", errno ");
+            line.decimal(failure.errno.number())
+                .text("): ")
+                .text(advice);
+            platform.log(Level::Error, &line);
+        }
+    }
+
+    pub(super) fn declined(&self) -> u64 {
+        self.declined
+    }
+
+    pub(super) fn failures(&self, reason: Reason) -> u64 {
+        self.counters.get(reason as usize).map_or(0, |c| c.count)
+    }
+
+    /// The recent failures, oldest first, and then the last decline.
+    pub(super) fn events(&self) -> impl Iterator<Item = &Event> {
+        let (newer, older) = self.recent.split_at_checked(self.next).unwrap_or_default();
+        let last = [&self.last_declined];
+        older.iter().chain(newer).chain(last).flatten()
+    }
+}

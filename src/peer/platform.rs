@@ -1,0 +1,163 @@
+// SPDX-License-Identifier: GPL-2.0-only OR BSD-2-Clause
+
+//! What the core needs from the system. Any of these functions may sleep.
+
+use super::{
+    failure::{Errno, Failure, NoMemory, Refusal},
+    range::Pages,
+    runs::Run,
+    slots::Key,
+    text::Line,
+};
+use core::ops::DerefMut;
+
+/// Everything that a [`Driver`](super::Driver) runs on.
+pub trait Platform: Memory + Host + Gpu + Rdma + 'static {}
+
+impl<T: Memory + Host + Gpu + Rdma + 'static> Platform for T {}
+
+/// The kinds of lock, outermost first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum LockClass {
+    /// Keeps new pins apart from the put of a revocable one. Unused in persistent mode.
+    Pins,
+    /// Held by a region's free callback while it runs.
+    Callback,
+    /// The regions that wait for a callback or for the worker.
+    Watchlist,
+    /// The state of one revocable region.
+    Region,
+    /// One shard of the live regions.
+    Ledger,
+    /// The record of failures.
+    Journal,
+}
+
+/// A reference-counted value behind a mutex.
+pub trait Shared<T>: Clone + Send + Sync {
+    /// Locks the mutex until the guard is dropped.
+    fn lock(&self) -> impl DerefMut<Target = T>;
+}
+
+/// Fallible allocation, and locks.
+pub trait Memory {
+    /// See [`Shared`].
+    type Shared<T: Send + 'static>: Shared<T>;
+    /// An owned slice, which may be too large to be physically contiguous.
+    type Array<T: Send + 'static>: DerefMut<Target = [T]> + Send;
+
+    /// Moves `value` behind a new mutex.
+    fn share<T: Send + 'static>(
+        &self,
+        class: LockClass,
+        value: T,
+    ) -> Result<Self::Shared<T>, NoMemory>;
+
+    /// Allocates `len` elements. Calls `element` with each index in turn, or on failure not at all.
+    fn array<T: Send + 'static>(
+        &self,
+        len: usize,
+        element: impl FnMut(usize) -> T,
+    ) -> Result<Self::Array<T>, NoMemory>;
+}
+
+/// The identity of a thread group.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Process {
+    /// The thread group id in the initial namespace.
+    pub id: u32,
+    /// The name of the calling thread, padded with NUL. The user chooses it.
+    pub name: [u8; 16],
+}
+
+/// How urgent a log line is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Level {
+    /// Something failed.
+    Error,
+    /// Something worked.
+    Info,
+}
+
+/// Tasks, time, the log and the module's own lifetime.
+pub trait Host {
+    /// Keeps the module loaded.
+    type ModuleRef: Clone + Send;
+
+    /// Returns `None` once unloading has begun.
+    fn hold_module(&self) -> Option<Self::ModuleRef>;
+    /// The calling process.
+    fn process(&self) -> Process;
+    /// Tells the calling thread from every other one that is alive.
+    fn thread(&self) -> usize;
+    /// The CPU that the caller ran on a moment ago.
+    fn cpu(&self) -> usize;
+    /// Monotonic time.
+    fn seconds(&self) -> u64;
+    /// Writes one line to the log.
+    fn log(&self, level: Level, line: &Line);
+    /// Whether debugging is on and its rate limit allows one more line.
+    fn may_debug(&self) -> bool;
+    /// Has another thread call [`Driver::run_deferred`](super::Driver::run_deferred) soon. Neither
+    /// allocates nor waits.
+    fn wake_worker(&self);
+}
+
+/// The GPU driver. Both functions take its lock.
+pub trait Gpu: Rdma {
+    /// See [`PersistentPin`].
+    type Persistent: PersistentPin<Self::Nic>;
+    /// See [`RevocablePin`].
+    type Revocable: RevocablePin;
+
+    /// Pins `pages` until the result is dropped, even if the application frees them.
+    fn pin_persistent(&self, pages: Pages) -> Result<Self::Persistent, Refusal>;
+
+    /// Pins `pages` until the application frees them. The driver then calls
+    /// [`Driver::memory_freed`](super::Driver::memory_freed) with `key`, in any thread and possibly
+    /// before this returns.
+    fn pin_revocable(&self, pages: Pages, key: Key) -> Result<Self::Revocable, Refusal>;
+}
+
+/// Owns a pin and its DMA mapping. Dropping it takes the GPU driver's lock.
+pub trait PersistentPin<Nic>: Send {
+    /// Maps the pages for `nic` and returns the DMA address of each. Takes the GPU driver's lock.
+    fn map(&mut self, nic: &Nic) -> Result<&[u64], Failure>;
+    /// Undoes `map`, if it was called. Does not take the GPU driver's lock.
+    fn unmap(&mut self);
+}
+
+/// A pin that the GPU driver owns and destroys when its free callback returns. Dropping it does
+/// nothing.
+///
+/// The core keeps it under a lock that the callback takes, and the callback drops it there.
+pub trait RevocablePin: Send {
+    /// Copies the physical address of each page to `out`. The caller keeps the callback from
+    /// returning meanwhile.
+    fn copy_addresses(&self, out: &mut [u64]) -> Result<(), Failure>;
+
+    /// Unpins; no callback runs afterwards. Takes the GPU driver's lock.
+    ///
+    /// The driver finds the pin by calling process and table address, and reports a miss as
+    /// success. So this must be called from the process that pinned, and if the callback can have
+    /// run, then no pin may have been made since.
+    fn put(self) -> Result<(), Errno>;
+}
+
+/// The RDMA core and the DMA API.
+pub trait Rdma {
+    /// The PCI device that will do the DMA.
+    type Nic;
+    /// Owns a scatterlist.
+    type List: Send;
+    /// Owns the DMA mapping of one physical run.
+    type Window: AsRef<Run> + Send + 'static;
+
+    /// Builds a scatterlist from the `len` items of `runs`.
+    fn list(&self, len: usize, runs: impl Iterator<Item = Run>) -> Result<Self::List, NoMemory>;
+    /// Maps physical addresses for `nic` without the GPU driver's help.
+    fn map_window(&self, nic: &Self::Nic, physical: Run) -> Result<Self::Window, Errno>;
+    /// Has the RDMA core stop the NIC's access to a region. Takes the core's locks, and may unmap
+    /// or drop that [`Region`](super::Region) before it returns.
+    fn invalidate(&self, ticket: u64);
+}

@@ -1,0 +1,68 @@
+// SPDX-License-Identifier: GPL-2.0-only OR BSD-2-Clause
+
+//! Address ranges, checked once.
+
+/// The size of a GPU page as the driver's peer interface sees it.
+pub const PAGE_SIZE: u64 = 64 << 10;
+
+/// The longest range that is passed to the driver, which allocates in proportion to the length
+/// before it looks at the address.
+pub const MAX_LENGTH: u64 = 2 << 40;
+
+/// A range as the application gave it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Request {
+    /// The first byte.
+    pub address: u64,
+    /// The length in bytes.
+    pub length: u64,
+}
+
+/// One or more whole GPU pages that end below the top of the address space.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Pages {
+    start: u64,
+    bytes: u64,
+}
+
+impl Request {
+    /// The fewest pages that cover the range, unless it is empty, too long or wraps.
+    pub fn pages(self) -> Option<Pages> {
+        if !(1..=MAX_LENGTH).contains(&self.length) {
+            return None;
+        }
+        let start = self.address & !(PAGE_SIZE - 1);
+        let end = self
+            .address
+            .checked_add(self.length)?
+            .checked_next_multiple_of(PAGE_SIZE)?;
+        let bytes = end.checked_sub(start)?;
+        Some(Pages { start, bytes })
+    }
+}
+
+impl Pages {
+    /// The address of the first page.
+    pub fn start(self) -> u64 {
+        self.start
+    }
+
+    /// The length in bytes.
+    pub fn bytes(self) -> u64 {
+        self.bytes
+    }
+
+    /// The number of pages.
+    pub fn count(self) -> usize {
+        // `MAX_LENGTH` keeps this below 2^26.
+        (self.bytes / PAGE_SIZE) as usize
+    }
+
+    /// The first page alone.
+    pub fn first(self) -> Self {
+        Self {
+            start: self.start,
+            bytes: PAGE_SIZE,
+        }
+    }
+}

@@ -1,0 +1,125 @@
+// SPDX-License-Identifier: GPL-2.0-only OR BSD-2-Clause
+
+//! One registration, as the RDMA core holds it.
+
+use super::{
+    backing::{Backing, Scatter},
+    failure::{Errno, Failure},
+    ledger::{Entry, Record},
+    platform::{Platform, Process},
+    range::Request,
+    revoke::Revocable,
+    Client, Driver,
+};
+
+pub(super) enum Kind<P: Platform> {
+    /// Nothing but the RDMA core touches it, so it needs no lock.
+    Persistent(Backing<P>),
+    Revocable(Revocable<P>),
+}
+
+/// A pinned range. Any thread of any process may drop it, which undoes whatever is left.
+///
+/// The RDMA core makes one call at a time for a region, though not always from the same thread.
+pub struct Region<'a, P: Platform> {
+    driver: &'a Driver<P>,
+    owner: Process,
+    request: Request,
+    ticket: u64,
+    kind: Kind<P>,
+    /// The list stays until the end: old RDMA cores read it after an early invalidation.
+    mapped: Option<(Scatter<P>, Entry)>,
+    /// Last, so that it is dropped last.
+    _module: P::ModuleRef,
+}
+
+impl<'a, P: Platform> Region<'a, P> {
+    pub(super) fn new(
+        driver: &'a Driver<P>,
+        owner: Process,
+        request: Request,
+        kind: Kind<P>,
+        module: P::ModuleRef,
+    ) -> Self {
+        Self {
+            driver,
+            owner,
+            request,
+            ticket: 0,
+            kind,
+            mapped: None,
+            _module: module,
+        }
+    }
+
+    /// Notes the number by which the RDMA core knows this region. Comes before `map`.
+    pub fn set_ticket(&mut self, ticket: u64) {
+        self.ticket = ticket;
+    }
+
+    /// Maps the pages for `nic`, which is `None` if the DMA device is not on PCI. The list covers
+    /// whole GPU pages. Call it once.
+    pub fn map(&mut self, nic: Option<&P::Nic>) -> Result<&P::List, Errno> {
+        if self.mapped.is_some() {
+            return Err(Errno::EINVAL);
+        }
+        let mapped = self.try_map(nic).map_err(|failure| {
+            self.unmap();
+            self.driver.record(self.owner, self.request, failure.into());
+            failure.errno
+        })?;
+        self.driver.debug(|line| {
+            line.text("registered ").decimal(self.request.length);
+            line.text(" bytes, scatterlist length ")
+                .decimal(mapped.0.entries)
+        });
+        Ok(&self.mapped.insert(mapped).0.list)
+    }
+
+    fn try_map(&mut self, nic: Option<&P::Nic>) -> Result<(Scatter<P>, Entry), Failure> {
+        let nic = nic.ok_or(Failure::NOT_PCI)?;
+        let Driver {
+            platform, ledger, ..
+        } = self.driver;
+        let (owner, request) = (self.owner, self.request);
+        let enter = |client, scatter: &Scatter<P>| {
+            let record = Record {
+                owner,
+                request,
+                client,
+                entries: scatter.entries,
+                revoked: false,
+            };
+            ledger.add(platform, record)
+        };
+        match &mut self.kind {
+            Kind::Persistent(backing) => {
+                let scatter = backing.map(platform, nic)?;
+                let entry = enter(Client::Persistent, &scatter)?;
+                Ok((scatter, entry))
+            }
+            Kind::Revocable(revocable) => revocable.map(platform, nic, self.ticket, |scatter| {
+                enter(Client::Revoking, scatter)
+            }),
+        }
+    }
+
+    /// Removes the mapping, once the NIC has stopped using it. Never takes the GPU driver's lock.
+    pub fn unmap(&mut self) {
+        match &mut self.kind {
+            Kind::Persistent(backing) => backing.unmap(),
+            Kind::Revocable(revocable) => revocable.unmap(),
+        }
+    }
+}
+
+impl<P: Platform> Drop for Region<'_, P> {
+    fn drop(&mut self) {
+        if let Kind::Revocable(revocable) = &self.kind {
+            revocable.release(self.driver);
+        }
+        if let Some((_, entry)) = self.mapped {
+            self.driver.ledger.remove(entry);
+        }
+    }
+}

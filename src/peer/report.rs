@@ -1,0 +1,99 @@
+// SPDX-License-Identifier: GPL-2.0-only OR BSD-2-Clause
+
+//! The text of the files in `/proc`. `docs/module.md` is their specification.
+
+use super::{
+    failure::{Reason, Refusal},
+    platform::{Platform, Process, Shared},
+    range::Request,
+    text::Line,
+    Driver,
+};
+
+/// One file.
+#[derive(Clone, Copy, Debug)]
+pub enum Report {
+    /// The counters, for everyone.
+    Status {
+        /// The version of the module.
+        version: &'static str,
+        /// The name of its flavour.
+        flavour: &'static str,
+    },
+    /// The live regions, for root.
+    Regions,
+    /// The last failures, for root.
+    Failures,
+}
+
+impl<P: Platform> Driver<P> {
+    /// Passes each line of `report` to `emit`, possibly under a lock.
+    pub fn report(&self, report: Report, emit: &mut impl FnMut(&Line)) {
+        match report {
+            Report::Status { version, flavour } => {
+                emit(Line::new("version ").text(version));
+                emit(Line::new("flavour ").text(flavour));
+                emit(Line::new("mode ").text(self.mode.name()));
+                self.counters(emit);
+            }
+            Report::Regions => self.regions(emit),
+            Report::Failures => self.failures(emit),
+        }
+    }
+
+    fn counters(&self, emit: &mut impl FnMut(&Line)) {
+        let totals = self.ledger.totals();
+        let parked = self.revoker.watchlist.lock().parked();
+        let journal = self.journal.lock();
+        for (key, value) in [
+            ("live_registrations ", totals.live.regions),
+            ("live_bytes ", totals.live.bytes),
+            ("total_registrations ", totals.ever.regions),
+            ("total_bytes ", totals.ever.bytes),
+            ("revocations ", totals.revocations),
+            ("parked_pins ", parked),
+            ("declined ", journal.declined()),
+        ] {
+            emit(Line::new(key).decimal(value));
+        }
+        for reason in Reason::ALL {
+            let mut line = Line::new("failures_");
+            line.text(reason.name()).text(" ");
+            emit(line.decimal(journal.failures(reason)));
+        }
+    }
+
+    fn regions(&self, emit: &mut impl FnMut(&Line)) {
+        self.ledger.for_each(|record| {
+            let mut line = Line::new("");
+            describe(&mut line, record.owner, record.request);
+            line.text(" client ")
+                .text(self.mode.client_name(record.client));
+            line.text(" entries ").decimal(record.entries);
+            let state = if record.revoked { "revoked" } else { "mapped" };
+            emit(line.text(" state ").text(state));
+        });
+    }
+
+    fn failures(&self, emit: &mut impl FnMut(&Line)) {
+        let now = self.platform.seconds();
+        for event in self.journal.lock().events() {
+            let (reason, errno) = match event.refusal {
+                Refusal::Declined => ("declined", 0),
+                Refusal::Failed(failure) => (failure.reason.name(), failure.errno.number()),
+            };
+            let mut line = Line::new("age ");
+            line.decimal(now.saturating_sub(event.time)).text(" ");
+            describe(&mut line, event.owner, event.request);
+            line.text(" reason ").text(reason);
+            emit(line.text(" errno ").decimal(errno));
+        }
+    }
+}
+
+fn describe(line: &mut Line, owner: Process, request: Request) {
+    line.text("pid ").decimal(owner.id);
+    line.text(" comm ").escaped(&owner.name);
+    line.text(" address ").hex(request.address);
+    line.text(" length ").decimal(request.length);
+}

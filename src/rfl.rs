@@ -1,0 +1,110 @@
+// SPDX-License-Identifier: GPL-2.0-only OR BSD-2-Clause
+
+//! GPUDirect RDMA peer-memory client for NVIDIA GPUs, on the `kernel` crate.
+
+mod linux;
+#[allow(unreachable_pub, reason = "also built as a library, for its tests")]
+mod peer;
+
+use core::{ops::DerefMut, ptr::NonNull};
+use kernel::{
+    prelude::*,
+    str::BStr,
+    sync::{new_mutex, Arc, Mutex},
+};
+use linux::{Flavour, Linux};
+use peer::{
+    failure::NoMemory,
+    platform::{Level, LockClass, Memory, Shared},
+    text::Line,
+};
+
+module! {
+    type: NvPeerMem,
+    name: "nv_peer_mem",
+    description: "GPUDirect RDMA peer-memory client for NVIDIA GPUs",
+    license: "Dual BSD/GPL",
+}
+
+struct NvPeerMem {
+    _module: linux::Module,
+}
+
+impl kernel::Module for NvPeerMem {
+    fn init(_: &'static ThisModule) -> Result<Self> {
+        // SAFETY: The kernel calls this once, and drops the result at unload.
+        match unsafe { linux::Module::load() } {
+            Ok(module) => Ok(Self { _module: module }),
+            Err(errno) => Err(Error::from_errno(errno.status())),
+        }
+    }
+}
+
+impl Flavour for Linux {
+    const NAME: &'static str = "rfl";
+
+    fn print(level: Level, line: &Line) {
+        let line = BStr::from_bytes(line.as_bytes());
+        match level {
+            Level::Error => pr_err!("{line}\n"),
+            Level::Info => pr_info!("{line}\n"),
+        }
+    }
+
+    fn leak<T>(value: T) -> Result<NonNull<T>, NoMemory> {
+        let value = KBox::new(value, GFP_KERNEL).map_err(|_| NoMemory)?;
+        Ok(KBox::leak(value).into())
+    }
+
+    unsafe fn free<T>(value: NonNull<T>) {
+        // SAFETY: By the caller's promise it came from `KBox::leak` and has no other user.
+        drop(unsafe { KBox::from_raw(value.as_ptr()) });
+    }
+}
+
+impl<T: Send> Shared<T> for Arc<Mutex<T>> {
+    fn lock(&self) -> impl DerefMut<Target = T> {
+        Mutex::lock(self)
+    }
+}
+
+impl Memory for Linux {
+    type Shared<T: Send + 'static> = Arc<Mutex<T>>;
+    type Array<T: Send + 'static> = KVVec<T>;
+
+    fn share<T: Send + 'static>(
+        &self,
+        class: LockClass,
+        value: T,
+    ) -> Result<Arc<Mutex<T>>, NoMemory> {
+        // Each use of `new_mutex!` is one class to lockdep.
+        match class {
+            LockClass::Pins => Arc::pin_init(new_mutex!(value, "nv_peer_mem.pins"), GFP_KERNEL),
+            LockClass::Callback => {
+                Arc::pin_init(new_mutex!(value, "nv_peer_mem.callback"), GFP_KERNEL)
+            }
+            LockClass::Watchlist => {
+                Arc::pin_init(new_mutex!(value, "nv_peer_mem.watchlist"), GFP_KERNEL)
+            }
+            LockClass::Region => Arc::pin_init(new_mutex!(value, "nv_peer_mem.region"), GFP_KERNEL),
+            LockClass::Ledger => Arc::pin_init(new_mutex!(value, "nv_peer_mem.ledger"), GFP_KERNEL),
+            LockClass::Journal => {
+                Arc::pin_init(new_mutex!(value, "nv_peer_mem.journal"), GFP_KERNEL)
+            }
+        }
+        .map_err(|_| NoMemory)
+    }
+
+    fn array<T: Send + 'static>(
+        &self,
+        len: usize,
+        element: impl FnMut(usize) -> T,
+    ) -> Result<KVVec<T>, NoMemory> {
+        let flags = GFP_KERNEL | kernel::alloc::flags::__GFP_NOWARN;
+        let mut array = KVVec::with_capacity(len, flags).map_err(|_| NoMemory)?;
+        for value in (0..len).map(element) {
+            array.push_within_capacity(value).map_err(|_| NoMemory)?;
+        }
+        Ok(array)
+    }
+}
