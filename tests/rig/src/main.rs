@@ -1,1 +1,79 @@
-fn main() {}
+//! The rig's command line. `tests/rig.mk` calls it.
+
+use std::process::ExitCode;
+
+use anyhow::{bail, ensure, Result};
+use rig::Job;
+
+mod suites {
+    pub mod harness;
+}
+
+/// Every suite. Jobs start in this order.
+const SUITES: &[fn() -> Vec<Job>] = &[
+    // One suite a line.
+    suites::harness::jobs,
+];
+
+const USAGE: &str = "\
+usage: rig test [--all] [FILTER...]   run the tests whose name holds a FILTER
+       rig list [--all] [FILTER...]   name them
+       rig demo                       show the module at work
+
+--all adds the slow tests of `make test-all`.";
+
+fn main() -> ExitCode {
+    let arguments: Vec<String> = std::env::args().skip(1).collect();
+    let (command, rest) = arguments.split_at(arguments.len().min(1));
+    let result = match command.concat().as_str() {
+        "test" => test(rest),
+        "list" => list(rest),
+        _ => {
+            eprintln!("{USAGE}");
+            Ok(ExitCode::from(2))
+        }
+    };
+    rig::cache::remove_scratch();
+    result.unwrap_or_else(|error| {
+        eprintln!("rig: {error:#}");
+        ExitCode::FAILURE
+    })
+}
+
+fn select(arguments: &[String]) -> Result<Vec<Job>> {
+    let (options, filters): (Vec<_>, Vec<_>) =
+        arguments.iter().cloned().partition(|a| a.starts_with("--"));
+    if let Some(unknown) = options.iter().find(|option| *option != "--all") {
+        bail!("unknown option {unknown}\n{USAGE}");
+    }
+    let matching = |filters: &[String]| -> Vec<Job> {
+        let jobs = SUITES.iter().flat_map(|suite| suite());
+        jobs.filter_map(|job| job.select(filters, !options.is_empty()))
+            .collect()
+    };
+    for filter in filters.chunks(1) {
+        ensure!(
+            !matching(filter).is_empty(),
+            "no test matches {:?}; `rig list --all` names them, and slow ones need --all",
+            filter[0]
+        );
+    }
+    Ok(matching(&filters))
+}
+
+fn list(arguments: &[String]) -> Result<ExitCode> {
+    for name in select(arguments)?.iter().flat_map(Job::names) {
+        println!("{name}");
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+fn test(arguments: &[String]) -> Result<ExitCode> {
+    let tally = rig::runner::run(select(arguments)?);
+    println!();
+    for name in &tally.failed {
+        println!("failed: {name}");
+    }
+    println!("{} passed, {} failed", tally.passed, tally.failed.len());
+    Ok(ExitCode::from(u8::from(!tally.failed.is_empty())))
+}

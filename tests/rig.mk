@@ -1,0 +1,19 @@
+# The demo and the tests. docs/testing.md describes them.
+
+CARGO ?= cargo
+RIG = $(CARGO) run --quiet --package rig --
+
+.PHONY: demo test test-all lint
+
+demo:
+	@echo 'Building the rig'
+	@$(RIG) demo
+
+test:
+	@$(RIG) test
+
+test-all:
+	@$(RIG) test --all
+
+lint:
+	@$(RIG) test lint/

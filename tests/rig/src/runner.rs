@@ -1,0 +1,196 @@
+//! Jobs, and running them two at a time.
+
+use std::panic::{self, AssertUnwindSafe};
+use std::sync::{Mutex, PoisonError};
+use std::thread;
+use std::time::Instant;
+
+use anyhow::{anyhow, Result};
+
+use crate::{Guest, Machine};
+
+/// How many jobs, and so guests, run at once.
+const WORKERS: usize = 2;
+
+type HostTest = Box<dyn FnOnce() -> Result<()> + Send>;
+type GuestTest = Box<dyn Fn(&mut Guest) -> Result<()> + Send>;
+type Describe = Box<dyn FnOnce() -> Result<Machine> + Send>;
+
+/// One test on the host, or the cases that share one boot. Making a job does no work.
+pub struct Job {
+    name: String,
+    /// Whether `make test` leaves it to `make test-all`.
+    slow: bool,
+    work: Work,
+}
+
+enum Work {
+    Host(HostTest),
+    Guest(Describe, Vec<(String, GuestTest)>),
+}
+
+/// How many tests passed, and which failed.
+#[derive(Default)]
+pub struct Tally {
+    pub passed: usize,
+    pub failed: Vec<String>,
+}
+
+impl Job {
+    /// A test that runs on the host. It may boot guests of its own, one at a time.
+    pub fn host(
+        name: impl Into<String>,
+        test: impl FnOnce() -> Result<()> + Send + 'static,
+    ) -> Self {
+        Self::new(name.into(), Work::Host(Box::new(test)))
+    }
+
+    /// A guest for the cases added next, which are named `NAME/CASE`. It boots again after a
+    /// failed case, and any report of its kernel fails the running case.
+    pub fn guest(
+        name: impl Into<String>,
+        machine: impl FnOnce() -> Result<Machine> + Send + 'static,
+    ) -> Self {
+        Self::new(name.into(), Work::Guest(Box::new(machine), Vec::new()))
+    }
+
+    fn new(name: String, work: Work) -> Self {
+        let slow = false;
+        Self { name, slow, work }
+    }
+
+    /// Adds a case that the host drives.
+    ///
+    /// # Panics
+    ///
+    /// If the job has no guest.
+    pub fn case(
+        mut self,
+        name: &str,
+        test: impl Fn(&mut Guest) -> Result<()> + Send + 'static,
+    ) -> Self {
+        let Work::Guest(_, cases) = &mut self.work else {
+            panic!("{} is a host test and has no cases", self.name);
+        };
+        cases.push((format!("{}/{name}", self.name), Box::new(test)));
+        self
+    }
+
+    /// Adds cases of the `guest` program. Each gets `arguments`, which also end its name.
+    pub fn cases(self, cases: &'static [guest::Case], arguments: &[&'static str]) -> Self {
+        cases.iter().fold(self, |job, case| {
+            let arguments = arguments.to_vec();
+            let short = case.name.rsplit('/').next().unwrap_or(case.name);
+            let name = [&[short], &arguments[..]].concat().join("/");
+            job.case(&name, move |guest| {
+                guest.case(case.name, &arguments).map(drop)
+            })
+        })
+    }
+
+    /// Leaves the job to `make test-all`.
+    pub fn slow(self) -> Self {
+        Self { slow: true, ..self }
+    }
+
+    /// Keeps the tests whose name holds one of `filters`, or all if there is no filter.
+    pub fn select(mut self, filters: &[String], with_slow: bool) -> Option<Self> {
+        let wanted = |name: &str| filters.is_empty() || filters.iter().any(|f| name.contains(f));
+        let any = match &mut self.work {
+            Work::Host(_) => wanted(&self.name),
+            Work::Guest(_, cases) => {
+                cases.retain(|(name, _)| wanted(name));
+                !cases.is_empty()
+            }
+        };
+        (any && (with_slow || !self.slow)).then_some(self)
+    }
+
+    /// The full names of its tests.
+    pub fn names(&self) -> Vec<&str> {
+        match &self.work {
+            Work::Host(_) => vec![&self.name],
+            Work::Guest(_, cases) => cases.iter().map(|(name, _)| name.as_str()).collect(),
+        }
+    }
+
+    fn run(self, tally: &Mutex<Tally>) {
+        let (describe, cases) = match self.work {
+            Work::Host(test) => return record(tally, &self.name, test),
+            Work::Guest(describe, cases) => (describe, cases),
+        };
+        let machine = unwound(describe);
+        let mut running = None;
+        let mut cases = cases.into_iter();
+        for (name, test) in cases.by_ref() {
+            let booted = match (running.take(), &machine) {
+                (Some(guest), _) => Ok(guest),
+                (None, Ok(machine)) => machine.boot(&self.name),
+                (None, Err(error)) => Err(anyhow!("{error:#}")),
+            };
+            let unbootable = booted.is_err();
+            record(tally, &name, || {
+                let mut guest = booted?;
+                let verdict = guest.judge(|guest| unwound(|| test(guest))).into_result();
+                verdict.map_err(|error| anyhow!("{error}\n{}", guest.log_summary()))?;
+                running = Some(guest);
+                Ok(())
+            });
+            if unbootable {
+                break;
+            }
+        }
+        for (name, _) in cases {
+            record(tally, &name, || Err(anyhow!("it has no guest")));
+        }
+    }
+}
+
+/// Runs `jobs`, printing a line for each test.
+pub fn run(jobs: Vec<Job>) -> Tally {
+    let tally = Mutex::default();
+    parallel(jobs, |job| job.run(&tally));
+    tally.into_inner().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Maps `items` through `work`, two at a time, keeping their order.
+pub fn parallel<T: Send, R: Send>(items: Vec<T>, work: impl Fn(T) -> R + Sync) -> Vec<R> {
+    let queue = Mutex::new(items.into_iter().enumerate());
+    let next = || queue.lock().unwrap_or_else(PoisonError::into_inner).next();
+    let worker = || -> Vec<_> {
+        let items = std::iter::from_fn(next);
+        items.map(|(index, item)| (index, work(item))).collect()
+    };
+    let mut results: Vec<_> = thread::scope(|scope| {
+        let workers = [(); WORKERS].map(|()| scope.spawn(worker));
+        workers
+            .into_iter()
+            .flat_map(|worker| worker.join().unwrap_or_else(|p| panic::resume_unwind(p)))
+            .collect()
+    });
+    results.sort_by_key(|(index, _)| *index);
+    results.into_iter().map(|(_, result)| result).collect()
+}
+
+/// Turns a failed assertion, which has printed its message already, into an error.
+fn unwound<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
+    panic::catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|_| Err(anyhow!("it panicked")))
+}
+
+fn record(tally: &Mutex<Tally>, name: &str, test: impl FnOnce() -> Result<()>) {
+    let start = Instant::now();
+    let result = unwound(test);
+    let seconds = start.elapsed().as_secs_f32();
+    let mut tally = tally.lock().unwrap_or_else(PoisonError::into_inner);
+    match result {
+        Ok(()) => {
+            println!("ok    {name} ({seconds:.1} s)");
+            tally.passed += 1;
+        }
+        Err(error) => {
+            let details = format!("{error:#}").replace('\n', "\n      ");
+            println!("FAIL  {name} ({seconds:.1} s)\n      {details}");
+            tally.failed.push(name.to_owned());
+        }
+    }
+}
