@@ -2,15 +2,12 @@
 
 //! Read-only access to the running system, a host mount or a saved tree.
 
-use std::ffi::OsString;
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Read};
-use std::path::{Component, Path, PathBuf};
+use std::path::{Path, PathBuf};
 
 /// The most that one file may hold. Kernel symbols and a million regions both fit.
 const MAX_FILE: u64 = 256 << 20;
-/// The kernel's own limit.
-const MAX_LINKS: usize = 40;
 
 #[derive(clap::Args)]
 pub struct RootArg {
@@ -26,7 +23,7 @@ fn parse(dir: &str) -> io::Result<Root> {
 
 /// The directory that stands for `/`. Errors name the path as the node itself sees it.
 #[derive(Clone, Debug)]
-pub struct Root(PathBuf);
+pub struct Root(pub(crate) nv_peer_mem_kmod::Root);
 
 impl Root {
     pub fn host() -> Self {
@@ -34,60 +31,21 @@ impl Root {
     }
 
     pub fn new(dir: impl Into<PathBuf>) -> Self {
-        Self(dir.into())
+        Self(nv_peer_mem_kmod::Root::new(dir))
     }
 
     pub fn is_host(&self) -> bool {
-        self.0 == Path::new("/")
-    }
-
-    /// Where `path` really is. Links are followed as after `chroot`, so an absolute link in a host
-    /// mount does not lead into the container that mounted it.
-    pub fn resolve(&self, path: &str) -> io::Result<PathBuf> {
-        if self.is_host() {
-            return Ok(path.into());
-        }
-        let steps = |path: &Path| -> Vec<OsString> {
-            let named = |c: &Component| matches!(c, Component::Normal(_) | Component::ParentDir);
-            path.components()
-                .rev()
-                .filter(named)
-                .map(|c| c.as_os_str().into())
-                .collect()
-        };
-        let (mut here, mut pending, mut links) = (self.0.clone(), steps(path.as_ref()), 0);
-        while let Some(step) = pending.pop() {
-            if step == ".." {
-                if here != self.0 {
-                    here.pop();
-                }
-                continue;
-            }
-            here.push(step);
-            let Ok(target) = fs::read_link(&here) else {
-                continue;
-            };
-            links += 1;
-            if links > MAX_LINKS {
-                return Err(io::Error::other("too many levels of symbolic links"));
-            }
-            here.pop();
-            if target.is_absolute() {
-                here.clone_from(&self.0);
-            }
-            pending.extend(steps(&target));
-        }
-        Ok(here)
+        self.0.join("/") == Path::new("/")
     }
 
     pub fn exists(&self, path: &str) -> bool {
-        self.resolve(path).is_ok_and(|path| path.exists())
+        self.0.resolve(path).is_ok()
     }
 
     /// Opens a regular file. A FIFO or a device in its place could block for ever.
     pub fn open(&self, path: &str) -> io::Result<File> {
         naming(path, || {
-            let path = self.resolve(path)?;
+            let path = self.0.resolve(path)?;
             let metadata = fs::metadata(&path)?;
             if !metadata.is_file() {
                 return Err(io::Error::other("not a regular file"));
@@ -121,7 +79,7 @@ impl Root {
     /// The names in a directory, with `mlx5_2` before `mlx5_10`.
     pub fn list(&self, path: &str) -> io::Result<Vec<String>> {
         let mut names: Vec<String> = naming(path, || {
-            fs::read_dir(self.resolve(path)?)?
+            fs::read_dir(self.0.resolve(path)?)?
                 .map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned()))
                 .collect()
         })?;
@@ -134,14 +92,8 @@ impl Root {
 
     /// The components of the path that `path` leads to.
     pub fn target(&self, path: &str) -> io::Result<Vec<String>> {
-        let real = naming(path, || {
-            let real = self.resolve(path)?;
-            match self.is_host() {
-                true => fs::canonicalize(real),
-                false => fs::metadata(&real).map(|_| real),
-            }
-        })?;
-        let below = real.strip_prefix(&self.0).unwrap_or(&real);
+        let real = naming(path, || self.0.resolve(path))?;
+        let below = real.strip_prefix(self.0.join("/")).unwrap_or(&real);
         Ok(below
             .iter()
             .map(|name| name.to_string_lossy().into_owned())
