@@ -18,6 +18,24 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Check whether GPUDirect RDMA works on this node, and say why not
+    Doctor(nv_peer_mem_node::doctor::Args),
+    /// Draw the PCIe tree of GPUs and NICs, and name each GPU's best NIC
+    Topo(nv_peer_mem_node::topo::Args),
+    /// Show the module's counters, its regions by process and recent failures
+    Status(nv_peer_mem_node::status::Args),
+    /// Move data between each GPU and a NIC, and compare every byte
+    Selftest(nv_peer_mem_selftest::Args),
+    /// Print Module.symvers lines for modules, or for a kernel's GPU driver and RDMA core
+    Symvers(nv_peer_mem_build::symvers::Args),
+    /// Check that a built module can load on a kernel
+    Verify(nv_peer_mem_build::verify::Args),
+    /// Build the module in the current directory; `make` runs this
+    #[command(hide = true)]
+    Build(nv_peer_mem_build::build::Args),
+    /// Build the Rust crate metadata that a kernel lacks; `make prepare-rfl` runs this
+    #[command(hide = true)]
+    PrepareRfl(nv_peer_mem_build::prepare_rfl::Args),
     /// Write the man pages and shell completions
     #[command(hide = true)]
     Manuals(manuals::Args),
@@ -25,6 +43,14 @@ enum Command {
 
 fn run(command: Command) -> anyhow::Result<ExitCode> {
     match command {
+        Command::Doctor(args) => nv_peer_mem_node::doctor::run(args),
+        Command::Topo(args) => nv_peer_mem_node::topo::run(args),
+        Command::Status(args) => nv_peer_mem_node::status::run(args),
+        Command::Selftest(args) => nv_peer_mem_selftest::run(args),
+        Command::Symvers(args) => nv_peer_mem_build::symvers::run(args),
+        Command::Verify(args) => nv_peer_mem_build::verify::run(args),
+        Command::Build(args) => nv_peer_mem_build::build::run(args),
+        Command::PrepareRfl(args) => nv_peer_mem_build::prepare_rfl::run(args),
         Command::Manuals(args) => manuals::run(args),
     }
 }

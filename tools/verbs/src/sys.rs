@@ -197,6 +197,7 @@ const _: () = {
 #[macro_export]
 macro_rules! function_table {
     ($vis:vis struct $table:ident { $($name:ident: fn($($arg:ty),*) $(-> $ret:ty)?,)* }) => {
+        #[allow(non_snake_case)]
         $vis struct $table {
             $(pub $name: unsafe extern "C" fn($($arg),*) $(-> $ret)?,)*
         }

@@ -1,0 +1,217 @@
+// SPDX-License-Identifier: GPL-2.0-only OR BSD-2-Clause
+
+//! Which transfers to make, what they carry, and where the result first differs.
+
+use std::fmt;
+use std::ops::Range;
+
+/// Sizes around the limits of inline data, cache lines, host and GPU pages, and huge pages.
+const SIZES: [usize; 20] = [
+    1,
+    2,
+    3,
+    7,
+    8,
+    9,
+    63,
+    64,
+    65,
+    257,
+    4095,
+    4097,
+    65_535,
+    65_544,
+    131_584,
+    (1 << 20) - 1,
+    (2 << 20) + 3,
+    (4 << 20) + 1,
+    (16 << 20) - 5,
+    64 << 20,
+];
+/// Odd, and mostly just short of a page's end, so that small transfers cross it too.
+const OFFSETS: [usize; 3] = [65_535, 4093, 129];
+/// Bytes on each side of a transfer that must not change.
+const GUARD: usize = 64;
+/// Room for any offset and guard.
+pub const SLACK: usize = 128 << 10;
+/// A prime, so that no two pages of a transfer carry the same bytes.
+const PERIOD: usize = 65_521;
+
+/// One transfer, made once in each direction.
+#[derive(Clone, Copy)]
+pub struct Case {
+    pub len: usize,
+    pub gpu_offset: usize,
+    pub host_offset: usize,
+}
+
+impl Case {
+    /// In order of size, from one byte to exactly `max`.
+    pub fn all(max: usize) -> Vec<Self> {
+        let sizes = SIZES.into_iter().filter(|&len| len < max).chain([max]);
+        let offset = |index| OFFSETS[index % OFFSETS.len()];
+        sizes
+            .enumerate()
+            .map(|(index, len)| Self {
+                len,
+                gpu_offset: offset(index),
+                host_offset: offset(index + 1),
+            })
+            .collect()
+    }
+
+    /// The transfer at `offset` with its guards.
+    pub fn window(&self, offset: usize) -> Range<usize> {
+        offset - GUARD..offset + self.len + GUARD
+    }
+}
+
+/// The contents of both windows. They differ in every byte, so a byte that is lost, or written
+/// outside the transfer, always shows.
+pub struct Pattern {
+    pub source: Vec<u8>,
+    pub target: Vec<u8>,
+}
+
+impl Pattern {
+    pub fn new(case: &Case, seed: u64) -> Self {
+        let len = case.len + 2 * GUARD;
+        let mut state = seed ^ (case.len as u64) << 8;
+        let next = |_| {
+            state = state
+                .wrapping_mul(6_364_136_223_846_793_005)
+                .wrapping_add(1);
+            (state >> 56) as u8
+        };
+        let source: Vec<u8> = (0..len.min(PERIOD)).map(next).collect();
+        let target: Vec<u8> = source.iter().map(|byte| !byte).collect();
+        let [source, target] = [source, target].map(|block| {
+            let mut bytes = block.repeat(len.div_ceil(block.len()));
+            bytes.truncate(len);
+            bytes
+        });
+        Self { source, target }
+    }
+
+    /// Compares the target's window after the transfer with what it should hold.
+    pub fn verify(self, case: &Case, found: &[u8]) -> Result<(), Corruption> {
+        let (mut expected, payload) = (self.target, GUARD..GUARD + case.len);
+        expected[payload.clone()].copy_from_slice(&self.source[payload]);
+        if expected == found {
+            return Ok(());
+        }
+        let pages = expected.chunks(4096).zip(found.chunks(4096)).enumerate();
+        let mut wrong = pages
+            .filter(|(_, (a, b))| a != b)
+            .flat_map(|(page, (a, b))| {
+                (0..a.len())
+                    .filter(|&at| a[at] != b[at])
+                    .map(move |at| page * 4096 + at)
+            });
+        let first = wrong.next().unwrap_or_default();
+        Err(Corruption {
+            gpu_offset: case.gpu_offset - GUARD + first,
+            in_transfer: first.checked_sub(GUARD).filter(|&at| at < case.len),
+            expected: expected[first],
+            found: found[first],
+            count: 1 + wrong.count(),
+        })
+    }
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub struct Corruption {
+    gpu_offset: usize,
+    /// `None` for a byte that the transfer should have left alone.
+    in_transfer: Option<usize>,
+    expected: u8,
+    found: u8,
+    count: usize,
+}
+
+impl fmt::Display for Corruption {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self {
+            gpu_offset,
+            expected,
+            found,
+            count,
+            ..
+        } = self;
+        write!(
+            f,
+            "first bad byte at offset {gpu_offset} of the GPU buffer, "
+        )?;
+        match self.in_transfer {
+            Some(at) => write!(f, "byte {at} of the transfer")?,
+            None => write!(f, "outside the transfer")?,
+        }
+        write!(
+            f,
+            ": expected {expected:#04x}, found {found:#04x}, {count} bad in all"
+        )
+    }
+}
+
+impl std::error::Error for Corruption {}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const CASE: Case = Case {
+        len: 200_000,
+        gpu_offset: 4093,
+        host_offset: 129,
+    };
+
+    /// The verdict on a correct transfer that `damage` then alters.
+    fn after(damage: impl Fn(&mut [u8], &Pattern)) -> Result<(), (usize, Option<usize>, usize)> {
+        let pattern = Pattern::new(&CASE, 1);
+        let mut found = pattern.target.clone();
+        found[GUARD..][..CASE.len].copy_from_slice(&pattern.source[GUARD..][..CASE.len]);
+        damage(&mut found, &pattern);
+        pattern
+            .verify(&CASE, &found)
+            .map_err(|bad| (bad.gpu_offset, bad.in_transfer, bad.count))
+    }
+
+    #[test]
+    fn each_kind_of_damage_is_located() {
+        let end = GUARD + CASE.len;
+        assert_eq!(after(|_, _| ()), Ok(()));
+        assert_eq!(
+            after(|found, _| found[GUARD + 70_000] ^= 1),
+            Err((74_093, Some(70_000), 1))
+        );
+
+        let lose_tail =
+            |found: &mut [u8], p: &Pattern| found[end - 8..].copy_from_slice(&p.target[end - 8..]);
+        assert_eq!(after(lose_tail), Err((204_085, Some(199_992), 8)));
+        assert_eq!(
+            after(|found, p| found[end] = p.source[end]),
+            Err((204_093, None, 1))
+        );
+        assert_eq!(
+            after(|found, p| found[GUARD - 1] = p.source[GUARD - 1]),
+            Err((4092, None, 1))
+        );
+
+        let swap_pages =
+            |found: &mut [u8], _: &Pattern| found[GUARD..][..2 << 16].rotate_left(1 << 16);
+        assert!(after(swap_pages).is_err_and(|(_, _, count)| count > 128_000));
+    }
+
+    #[test]
+    fn cases_run_from_one_byte_to_the_maximum_at_odd_offsets() {
+        for max in [1 << 20, 3 << 20, 64 << 20] {
+            let cases = Case::all(max);
+            assert_eq!((cases[0].len, cases[cases.len() - 1].len), (1, max));
+            for case in cases {
+                for offset in [case.gpu_offset, case.host_offset] {
+                    assert!(offset % 2 == 1 && case.window(offset).end <= max + SLACK);
+                }
+            }
+        }
+    }
+}
