@@ -39,7 +39,7 @@ $(obj)/bindings/vendor.h: $(NV_P2P_H) $(PEER_MEM_H) FORCE
 
 quiet_cmd_nvpm_bindgen = BINDGEN $@
       cmd_nvpm_bindgen = $(BINDGEN) $< -o $@ --use-core --ctypes-prefix self::ffi \
-	--no-layout-tests --no-doc-comments --no-derive-debug --formatter none \
+	--no-doc-comments --no-derive-debug --formatter none \
 	--allowlist-function 'nvpm_.*|nvidia_p2p_.*|ib_(un)?register_peer_memory_client' \
 	--allowlist-var 'NVPM_.*' -- -nostdinc -std=gnu11 -I$(obj)/bindings
 
