@@ -1,6 +1,74 @@
-# Builds and installs nv_peer_mem. docs/building.md lists the targets and variables.
+# SPDX-License-Identifier: GPL-2.0-only OR BSD-2-Clause
+#
+# Builds and installs nv_peer_mem. docs/building.md describes the targets and variables.
 
 .DEFAULT_GOAL := all
+
+quote = '$(subst ','\'',$1)'
+option = $(if $2,--$1=$(call quote,$2))
+
+# These names are too common to be taken from the environment.
+ROOT =
+TOOL =
+BUILD_DIR = build
+
+kdir_release = $(shell cut -sd'"' -f2 $(call quote,$(KDIR)/include/generated/utsrelease.h) 2>/dev/null)
+KVER ?= $(or $(if $(KDIR),$(kdir_release)),$(shell uname -r))
+DESTDIR ?= $(ROOT)
+MODULE_DESTDIR ?= /lib/modules/$(KVER)/extra
+CARGO ?= cargo
+
+module_names := nv_peer_mem.ko nv_peer_mem_alias.ko
+modules_in = $(foreach name,$(module_names),$(call quote,$1/$(name)$2))
+install_dir = $(DESTDIR)/$(MODULE_DESTDIR)
+depmod = $(if $(DESTDIR),,$(or $(DEPMOD),/sbin/depmod) -a $(call quote,$(KVER)))
+
+tool = $(call quote,$(or $(TOOL),$(or $(CARGO_TARGET_DIR),target)/release/nv-peer-mem))
+target_options = $(call option,kernel,$(KVER)) $(call option,kdir,$(KDIR)) $(call option,root,$(ROOT))
+
+# `sudo make install` must not need cargo, which is often not on root's PATH, nor build again with
+# other variables than `make` had.
+tool_if_absent = $(shell test -x $(tool) || echo tool)
+all_if_absent = $(shell ls $(call modules_in,$(BUILD_DIR)) >/dev/null 2>&1 || echo all)
+
+.PHONY: all tool install uninstall clean gen_nv_symvers prepare-rfl
+
+all: tool
+	@$(tool) build $(target_options) $(call option,build-dir,$(BUILD_DIR)) \
+		$(call option,flavour,$(FLAVOUR)) $(call option,nv-p2p-h,$(NV_P2P_H)) \
+		$(call option,ofa-kernel,$(OFA_KERNEL)) $(call option,ofa-dir,$(OFA_DIR)) \
+		$(call option,ofa-arch,$(OFA_ARCH)) -- $(MAKE_PARAMS)
+
+tool:
+ifeq ($(TOOL),)
+	@command -v $(CARGO) >/dev/null || { echo 'cargo was not found: install cargo 1.85 or later,' \
+		'or set TOOL to a compiled nv-peer-mem' >&2; exit 1; }
+	MAKEFLAGS= $(CARGO) build --release --locked --package nv-peer-mem
+endif
+
+install: $(tool_if_absent) $(all_if_absent) $(filter all,$(MAKECMDGOALS))
+	@$(tool) verify $(target_options) $(call modules_in,$(BUILD_DIR))
+	mkdir -p $(call quote,$(install_dir))
+	@set -e; from=$(call quote,$(BUILD_DIR)); to=$(call quote,$(install_dir)); \
+	trap 'rm -f "$$to"/nv_peer_mem*.ko.new' EXIT; \
+	for name in $(module_names); do install -m 644 "$$from/$$name" "$$to/$$name.new"; done; \
+	for name in $(module_names); do mv -f "$$to/$$name.new" "$$to/$$name"; \
+		printf 'Installed:  %s\n' "$$to/$$name"; done
+	$(depmod)
+
+uninstall:
+	rm -f $(call modules_in,$(install_dir))
+	$(depmod)
+
+clean:
+	rm -rf nv.symvers $(call modules_in,$(BUILD_DIR)) $(call quote,$(BUILD_DIR)/nv_peer_mem.work)
+	@rmdir $(call quote,$(BUILD_DIR)) 2>/dev/null || true
+
+gen_nv_symvers: tool
+	lines=$$($(tool) symvers $(target_options)) && printf '%s\n' "$$lines" > nv.symvers
+
+prepare-rfl: $(tool_if_absent)
+	@$(tool) prepare-rfl $(target_options)
 
 -include tests/rig.mk
 -include scripts/package.mk

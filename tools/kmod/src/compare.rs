@@ -1,3 +1,5 @@
+// SPDX-License-Identifier: GPL-2.0-only OR BSD-2-Clause
+
 //! The rules by which the kernel links a module to its providers.
 
 use std::fmt;

@@ -1,3 +1,5 @@
+// SPDX-License-Identifier: GPL-2.0-only OR BSD-2-Clause
+
 //! The tables inside a module's ELF image.
 //!
 //! Distributions backport changes of layout, so nothing here depends on the kernel's version.

@@ -1,3 +1,5 @@
+// SPDX-License-Identifier: GPL-2.0-only OR BSD-2-Clause
+
 //! Reads kernel modules and predicts whether they load.
 //!
 //! [`Module`] is one `.ko` file. [`ModuleTree`] finds the file that modprobe would load for a
@@ -6,6 +8,8 @@
 
 mod compare;
 mod elf;
+#[cfg(feature = "fixture")]
+pub mod fixture;
 mod module;
 mod root;
 mod symvers;

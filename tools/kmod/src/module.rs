@@ -1,3 +1,5 @@
+// SPDX-License-Identifier: GPL-2.0-only OR BSD-2-Clause
+
 //! What a `.ko` file says about itself.
 
 use std::path::{Path, PathBuf};

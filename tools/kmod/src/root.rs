@@ -1,3 +1,5 @@
+// SPDX-License-Identifier: GPL-2.0-only OR BSD-2-Clause
+
 //! A directory that stands for `/`: a host mount, a driver container or a saved tree.
 
 use std::fs;

@@ -1,3 +1,5 @@
+// SPDX-License-Identifier: GPL-2.0-only OR BSD-2-Clause
+
 //! `Module.symvers`, the list of exports that modpost reads and writes.
 
 use std::fs;

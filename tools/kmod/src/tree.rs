@@ -1,3 +1,5 @@
+// SPDX-License-Identifier: GPL-2.0-only OR BSD-2-Clause
+
 //! The modules installed for one kernel, as modprobe sees them.
 
 use std::collections::HashSet;

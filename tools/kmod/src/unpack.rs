@@ -1,3 +1,5 @@
+// SPDX-License-Identifier: GPL-2.0-only OR BSD-2-Clause
+
 //! Reads a module file into memory, whatever its compression.
 
 use std::fs::{self, File};

@@ -1,0 +1,251 @@
+// SPDX-License-Identifier: GPL-2.0-only OR BSD-2-Clause
+
+//! The RDMA core with the peer-memory API, and its `peer_mem.h`.
+
+use std::path::{Path, PathBuf};
+
+use nv_peer_mem_kmod::{Provider, Root, Symvers, RDMA_SYMBOL};
+
+use super::kernel::Kernel;
+use super::Target;
+use crate::missing::{place, Found, Missing};
+
+/// The peer-memory API.
+pub(crate) const SYMBOLS: [&str; 2] = [RDMA_SYMBOL, "ib_unregister_peer_memory_client"];
+
+/// Where the network operator mounts its driver container.
+const CONTAINER: &str = "/run/mellanox/drivers";
+
+const OFA_DIR: &str = "/usr/src/ofa_kernel";
+const OFA_DKMS_DIR: &str = "/usr/src/ofa_kernel-dkms";
+const DKMS_TREE: &str = "/var/lib/dkms/mlnx-ofed-kernel";
+const HEADER: &str = "include/rdma/peer_mem.h";
+
+/// The options that locate OFED's development files.
+#[derive(clap::Args, Default)]
+pub(crate) struct OfedArgs {
+    /// The one tree to take include/rdma/peer_mem.h from
+    #[arg(long, value_name = "DIR")]
+    ofa_kernel: Option<PathBuf>,
+
+    /// The directory that holds OFED's trees [default: /usr/src/ofa_kernel]
+    #[arg(long, value_name = "DIR")]
+    ofa_dir: Option<PathBuf>,
+
+    /// OFED's name for the architecture [default: the kernel's]
+    #[arg(long, value_name = "NAME")]
+    ofa_arch: Option<String>,
+}
+
+/// The search for one kernel's RDMA stack.
+pub(crate) struct Search<'a> {
+    pub(crate) target: &'a Target,
+    pub(crate) kernel: Option<&'a Kernel>,
+    pub(crate) args: &'a OfedArgs,
+}
+
+/// A directory that may hold the header and a `Module.symvers`.
+struct Tree {
+    root: Root,
+    dir: PathBuf,
+    /// Whether its name, or the user, ties it to the target kernel.
+    named: bool,
+}
+
+impl Tree {
+    fn symvers(&self) -> Option<Symvers> {
+        Symvers::open(self.root.resolve(self.dir.join("Module.symvers")).ok()?).ok()
+    }
+
+    /// The other kernel that a link such as `default` leads to.
+    fn other_release(&self, release: &str) -> Option<String> {
+        let real = self.root.resolve(&self.dir).ok()?;
+        let name = real.file_name()?.to_str()?;
+        let is_release = name.starts_with(|c: char| c.is_ascii_digit()) && name.contains('.');
+        (!self.named && is_release && name != release).then(|| name.to_owned())
+    }
+}
+
+impl Search<'_> {
+    /// The RDMA core that will be loaded.
+    pub(crate) fn core(&self) -> Found<Provider> {
+        let target = self.target;
+        let mut searched = Vec::new();
+        // The operator's modules replace the host's, and it may share only their symbol versions.
+        if let Some(container) = target.container(CONTAINER) {
+            match target.exporter(&container, RDMA_SYMBOL) {
+                Ok(module) => return Ok((&module).into()),
+                Err(why) => searched.push(why),
+            }
+            let mut trees = self.ofed_trees(&container, Path::new(OFA_DIR));
+            trees.retain(|tree| tree.named);
+            if let Some(provider) = trees.iter().find_map(|tree| exporter(&tree.symvers()?)) {
+                return Ok(provider);
+            }
+        }
+        let in_box = self.kernel.and_then(|kernel| exporter(&kernel.symvers));
+        match (target.exporter(&target.root, RDMA_SYMBOL), in_box) {
+            (Ok(module), _) => Ok((&module).into()),
+            (Err(_), Some(built_in)) if built_in.name == "vmlinux" => Ok(built_in),
+            (Err(why), in_box) => {
+                searched.push(why);
+                Err(self.no_core(searched, in_box))
+            }
+        }
+    }
+
+    fn no_core(&self, mut searched: Vec<String>, in_box: Option<Provider>) -> Missing {
+        let release = &self.target.release;
+        let mut has_ofed = false;
+        for tree in self.trees() {
+            let present = tree.root.resolve(&tree.dir).is_ok();
+            has_ofed |= tree.symvers().as_ref().and_then(exporter).is_some();
+            let verdict = match tree.other_release(release) {
+                Some(other) => format!("built for kernel {other}"),
+                None if present => "its modules are not installed for this kernel".to_owned(),
+                None => "absent".to_owned(),
+            };
+            searched.push(place(tree.root.join(&tree.dir), verdict));
+        }
+        let fix = if has_ofed {
+            format!(
+                "OFED needs rebuilding for kernel {release}: run `dkms autoinstall -k {release}`, \
+                 or its installer with --add-kernel-support"
+            )
+        } else if let Some(Provider { name, .. }) = in_box {
+            format!("install the package of kernel {release} that holds {name}.ko")
+        } else {
+            let ofed = "mlnx-ofed-kernel-dkms";
+            format!(
+                "mainline, Debian and RHEL kernels lack this API. Add NVIDIA's DOCA-OFED \
+                 repository and {}; or use dma-buf, which needs no peer-memory module \
+                 (Linux 5.12, the open driver, CUDA 11.7)",
+                self.target
+                    .distro
+                    .install(ofed, ofed, "mlnx-ofa_kernel-dkms")
+            )
+        };
+        let what = format!("The RDMA stack of kernel {release} has no peer-memory API");
+        Missing::new(what, fix).searched(searched)
+    }
+
+    /// The header from the tree whose symbol versions are those of `core`.
+    pub(crate) fn header(&self, core: &Provider) -> Found<PathBuf> {
+        let mut trees = self.trees();
+        if self.args.ofa_kernel.is_none() {
+            trees.extend(self.kernel_trees());
+        }
+        let mut searched = Vec::new();
+        for tree in trees {
+            match self.header_in(&tree, core) {
+                Ok(header) => return Ok(header),
+                Err(why) => searched.push(place(tree.root.join(tree.dir.join(HEADER)), why)),
+            }
+        }
+        let ofed = "mlnx-ofed-kernel-dkms";
+        let distro = self.target.distro;
+        let install = distro.install(ofed, ofed, "mlnx-ofa_kernel-devel");
+        Err(Missing::new(
+            format!("peer_mem.h of {} was not found", core.path.display()),
+            format!("{install} from the same OFED release, or set OFA_KERNEL"),
+        )
+        .searched(searched))
+    }
+
+    fn header_in(&self, tree: &Tree, core: &Provider) -> Result<PathBuf, String> {
+        let header = tree.root.resolve(tree.dir.join(HEADER));
+        let header = header.map_err(|_| "absent".to_owned())?;
+        let crc = |provider: &Provider| provider.export(RDMA_SYMBOL)?.crc;
+        let listed = tree.symvers().as_ref().and_then(exporter);
+        match (listed.as_ref().and_then(crc), crc(core)) {
+            // Equal CRCs mean equal types, whichever kernel the tree was made for.
+            (Some(listed), Some(real)) if listed == real => Ok(header),
+            (Some(listed), Some(real)) => Err(format!(
+                "from another build: its CRC is {listed:#010x}, the module's {real:#010x}"
+            )),
+            _ => match tree.other_release(&self.target.release) {
+                Some(other) => Err(format!("built for kernel {other}")),
+                None => Ok(header),
+            },
+        }
+    }
+
+    /// The places where OFED may have left its development files, best first.
+    fn trees(&self) -> Vec<Tree> {
+        let host = Root::new("/");
+        let absolute = |dir: &PathBuf| std::path::absolute(dir).unwrap_or(dir.clone());
+        if let Some(dir) = &self.args.ofa_kernel {
+            return vec![Tree {
+                root: host,
+                dir: absolute(dir),
+                named: true,
+            }];
+        }
+        if let Some(dir) = &self.args.ofa_dir {
+            return self.ofed_trees(&host, &absolute(dir));
+        }
+        let root = &self.target.root;
+        let mut trees = self.ofed_trees(root, Path::new(OFA_DIR));
+        let dkms = self.ofed_trees(root, Path::new(OFA_DKMS_DIR));
+        trees.splice(1..1, dkms.into_iter().take(1));
+        if let Some(container) = self.target.container(CONTAINER) {
+            trees.extend(self.ofed_trees(&container, Path::new(OFA_DIR)));
+        }
+        trees.extend(root.list(DKMS_TREE).iter().filter_map(|version| {
+            let dir = Path::new(DKMS_TREE).join(version).join("build");
+            root.resolve(&dir).is_ok().then(|| Tree {
+                root: root.clone(),
+                dir,
+                named: false,
+            })
+        }));
+        trees
+    }
+
+    fn ofed_trees(&self, root: &Root, base: &Path) -> Vec<Tree> {
+        let release = self.target.release.as_str();
+        let machine = self.kernel.and_then(|kernel| kernel.config.machine());
+        let arch = self.args.ofa_arch.as_deref().or(machine);
+        let arch = arch.unwrap_or(std::env::consts::ARCH);
+        [
+            (base.join(arch).join(release), true),
+            (base.join(release), true),
+            (base.join("default"), false),
+        ]
+        .map(|(dir, named)| Tree {
+            root: root.clone(),
+            dir,
+            named,
+        })
+        .into()
+    }
+
+    /// The kernel's own headers, which Debian's layout splits over two trees.
+    fn kernel_trees(&self) -> impl Iterator<Item = Tree> {
+        let link = |name| Tree {
+            root: self.target.root.clone(),
+            dir: format!("/lib/modules/{}/{name}", self.target.release).into(),
+            named: true,
+        };
+        let build = match &self.target.kdir {
+            Some(kdir) => Tree {
+                root: Root::new("/"),
+                dir: kdir.clone(),
+                named: true,
+            },
+            None => link("build"),
+        };
+        // `source` has no symbol versions of its own, so only the kernel's can vouch for it.
+        let source = self.kernel.and_then(|kernel| exporter(&kernel.symvers));
+        let split = build.root.resolve(build.dir.join(HEADER)).is_err();
+        [build]
+            .into_iter()
+            .chain(source.filter(|_| split).map(|_| link("source")))
+    }
+}
+
+/// The module that a `Module.symvers` credits with the API.
+fn exporter(symvers: &Symvers) -> Option<Provider> {
+    let (module, _) = symvers.find(RDMA_SYMBOL)?;
+    Some(symvers.provider(module))
+}

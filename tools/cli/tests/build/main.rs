@@ -1,0 +1,10 @@
+// SPDX-License-Identifier: GPL-2.0-only OR BSD-2-Clause
+
+//! `make` and `nv-peer-mem symvers` on made-up installations. Kbuild and the compilers are
+//! stand-ins here; the rig's matrix runs the real ones.
+
+mod flavours;
+mod install;
+mod layouts;
+mod refusals;
+mod system;

@@ -1,0 +1,158 @@
+// SPDX-License-Identifier: GPL-2.0-only OR BSD-2-Clause
+
+//! What the user is told when no loadable module can be built.
+
+use nv_peer_mem_kmod::fixture::Fixture;
+
+use crate::system::*;
+
+#[test]
+fn one_run_names_everything_that_is_missing_in_the_distributions_terms() {
+    let system = System::bare();
+    system.rustc("rustc 1.75.0 (82e1608df 2023-12-21)");
+    system.remove("bin/bindgen");
+    for (os_release, packages) in [
+        (
+            "ID=debian",
+            [
+                "apt install linux-headers-$K",
+                "nvidia-open-kernel-dkms",
+                "mlnx-ofed-kernel-dkms",
+                "rustc-web",
+            ],
+        ),
+        (
+            "ID=Ubuntu\r\nID_LIKE=debian\r\n",
+            [
+                "apt install linux-headers-$K",
+                "nvidia-dkms-BRANCH-open",
+                "mlnx-ofed-kernel-dkms",
+                "rustc-1.85",
+            ],
+        ),
+        (
+            "ID=\"rocky\"\nID_LIKE=\"rhel centos fedora\"",
+            [
+                "dnf install 'kernel-devel",
+                "kmod-nvidia-open-dkms",
+                "mlnx-ofa_kernel-dkms",
+                "bindgen-cli",
+            ],
+        ),
+    ] {
+        system.write("etc/os-release", os_release);
+        system.make(&[]).fails(&packages).fails(&[
+            "6 prerequisites are missing",
+            "lib/modules/$K/build",
+            "usr/src/nvidia*/",
+            "usr/src/ofa_kernel/x86_64/$K (absent)",
+            "bin/rustc (rustc 1.75.0",
+            "bin/bindgen (not installed)",
+        ]);
+    }
+}
+
+#[test]
+fn a_missing_c_compiler_and_library_source_are_reported_together() {
+    let system = System::complete();
+    system.write(&format!("{KDIR}/no-cc"), "");
+    system.remove("sysroot");
+    let missing = [
+        "gcc-13: not found",
+        "apt install rust-src",
+        "2 prerequisites",
+    ];
+    system.make(&[]).fails(&missing);
+}
+
+#[test]
+fn without_the_api_a_borrowed_header_is_no_help_and_the_build_works_once_ofed_is_there() {
+    let system = System::complete();
+    system.remove(CORE);
+    system.remove("usr/src/ofa_kernel");
+    let stock = Fixture::new("ib_core", "GPL", K).export("ib_umem_get", 4, false);
+    system.module("lib/modules/$K/kernel/ib_core.ko.xz", &stock);
+    system.write(&format!("{KDIR}/include/rdma/peer_mem.h"), "");
+    let advice = ["has no peer-memory API", "DOCA-OFED", "dma-buf"];
+    system.make(&[]).fails(&advice);
+    assert!(!system.path("out/nv_peer_mem.ko").exists());
+
+    system.module(CORE, &core("ib_uverbs", REGISTER));
+    system.ofed(OFED, REGISTER);
+    system
+        .make(&[])
+        .passes(&["peer_mem.h of usr/src/ofa_kernel"]);
+    assert!(system.path("out/nv_peer_mem.ko").exists());
+}
+
+#[test]
+fn ofed_of_another_kernel_is_not_used() {
+    let system = System::complete();
+    system.remove(OFED);
+    let other = format!("usr/src/ofa_kernel/x86_64/{OTHER_K}");
+    system.ofed(&other, 0x01d);
+    system.link("usr/src/ofa_kernel/default", &format!("/{other}"));
+    let why = "default/include/rdma/peer_mem.h (from another build";
+    system.make(&[]).fails(&[why]);
+
+    system.remove(CORE);
+    let why = format!("default (built for kernel {OTHER_K})");
+    let advice = "OFED needs rebuilding for kernel $K";
+    system.make(&[]).fails(&[&why, advice]);
+}
+
+#[test]
+fn another_versions_nv_p2p_h_is_not_used() {
+    let system = System::complete();
+    system.remove(NV_SOURCE);
+    system.nv_source("usr/src/nvidia-570.86.15");
+    system.make(&[]).fails(&[
+        "nv-p2p.h of NVIDIA driver 550.90.07 was not found",
+        "nvidia-570.86.15/nvidia/nv-p2p.h (another version)",
+        "usr/src/kernel-modules/nvidia*",
+        "apt install nvidia-kernel-source-550-open",
+    ]);
+    let absent = system.make(&["NV_P2P_H=$ROOT/absent.h"]);
+    absent.fails(&["absent.h (not a file)"]);
+}
+
+#[test]
+fn a_driver_without_persistent_pins_is_refused() {
+    let system = System::complete();
+    let old = Fixture::new("nvidia", "NVIDIA", K).info("version", "470.256.02");
+    system.module(DRIVER, &old.export("nvidia_p2p_get_pages", 1, false));
+    let why = ["470.256.02 is too old", "persistent pins", "525.105.17"];
+    system.make(&[]).fails(&why);
+}
+
+#[test]
+fn unusable_variables_are_refused() {
+    let system = System::complete();
+    for (variable, why) in [
+        ("BUILD_DIR=$ROOT/my dir", "contains a space"),
+        ("BUILD_DIR=$ROOT/a;b", "contains ';'"),
+        ("KVER=../..", "is not a kernel release"),
+        ("FLAVOUR=c", "possible values: auto, rfl, portable"),
+        ("ROOT=$ROOT/absent", "is not a directory"),
+    ] {
+        system.make(&[variable]).fails(&[why]);
+    }
+    let other = format!("KVER={OTHER_K}");
+    let mixed = system.make(&[&other, &format!("KDIR=$ROOT/{KDIR}")]);
+    mixed.fails(&["belongs to kernel $K"]);
+}
+
+#[test]
+fn symvers_prints_all_files_or_one_line_of_error() {
+    let system = System::complete();
+    system.write("bad.ko", "\x7fELF and no more");
+    let [driver, core, bad] = [DRIVER, CORE, "bad.ko"].map(|name| system.path(name));
+    let [driver, core, bad] = [&driver, &core, &bad].map(|path| path.to_str().unwrap());
+    let both = tool(&["symvers", driver, core]).passes(&["\tib_umem_get\tib_uverbs\t"]);
+    assert_eq!(both.stdout.lines().count(), 6);
+
+    let broken = tool(&["symvers", driver, bad]).fails(&["bad.ko: truncated, corrupt"]);
+    assert_eq!((&*broken.stdout, broken.stderr.lines().count()), ("", 1));
+    assert_eq!(tool(&["symvers"]).code, Some(2));
+    assert_eq!(tool(&["symvers", "--kernel", K, driver]).code, Some(2));
+}
