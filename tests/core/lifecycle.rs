@@ -1,0 +1,215 @@
+// SPDX-License-Identifier: GPL-2.0-only OR BSD-2-Clause
+
+//! One thing at a time: what each operation does, and what each failure leaves.
+
+use crate::sim::{
+    explore,
+    gpu::{physical, BASE, IOVA_OFFSET, PAGES},
+    locks::{as_process, taken_by, Rank, OWNER},
+    rdma::Nic,
+    run, run_all, Generation, Protocol, Sim, World, BUFFER,
+};
+use nv_peer_mem_core::peer::{
+    failure::Errno,
+    platform::{LockClass, Process},
+    range::{Request, PAGE_SIZE},
+    runs::Run,
+    Client, Driver, Mode,
+};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+#[test]
+fn the_nic_gets_merged_dma_addresses_of_whole_pages() {
+    run_all(&Protocol::ALL, |node| {
+        let mr = node.register(BUFFER).unwrap();
+        let run = |page, pages: u32| Run {
+            address: physical(1, page) + IOVA_OFFSET,
+            length: pages << 16,
+        };
+        assert_eq!(*mr.runs.borrow(), [run(0, 2), run(2, 1)]);
+        node.deregister(&mr);
+        assert_eq!(node.world.facts().gpu.pins(), 0);
+    });
+}
+
+#[test]
+fn a_range_is_pinned_once_and_revocation_costs_one_more_page() {
+    for (protocol, pages) in Protocol::ALL.into_iter().zip([3, 4, 4]) {
+        run(protocol, Generation::G3, move |node| {
+            node.deregister(&node.register(BUFFER).unwrap());
+            assert_eq!(node.world.facts().gpu.pages_pinned, pages);
+        });
+    }
+}
+
+#[test]
+fn the_default_mode_takes_no_lock_of_ours_but_one_shard() {
+    run(Protocol::Persistent, Generation::G3, |node| {
+        assert_eq!(node.driver.mode(), Mode::Persistent);
+        let mut locks = taken_by(|| node.deregister(&node.register(BUFFER).unwrap()));
+        locks.retain(|rank| ![Rank::RdmaCore, Rank::GpuDriver].contains(rank));
+        assert_eq!(locks, [Rank::Inner(LockClass::Ledger); 2]);
+    });
+}
+
+#[test]
+fn a_persistent_region_outlives_the_free() {
+    run_all(&[Protocol::Persistent], |node| {
+        let mr = node.register(BUFFER).unwrap();
+        node.free();
+        assert!(node.world.facts().gpu.can_dma(mr.nic));
+        assert_eq!(node.counter("revocations"), 0);
+        node.deregister(&mr);
+    });
+}
+
+#[test]
+fn a_free_revokes_and_returns_the_memory_without_deregistration() {
+    run_all(&Protocol::REVOKING, |node| {
+        let mrs = [(); 2].map(|()| node.register(BUFFER).unwrap());
+        node.free();
+        assert_eq!(node.world.facts().gpu.mappings(), 0);
+        node.settle();
+        assert_eq!(node.world.facts().gpu.pins(), 0);
+        assert_eq!(node.counter("revocations"), 2);
+        mrs.iter().for_each(|mr| node.deregister(mr));
+    });
+}
+
+#[test]
+fn another_process_returns_the_memory_and_leaves_the_tripwire_parked() {
+    run_all(&Protocol::ALL, |node| {
+        let mr = node.register(BUFFER).unwrap();
+        as_process(Process { id: 7, ..OWNER }, || node.deregister(&mr));
+        let parked = usize::from(node.client == Client::Revoking);
+        assert_eq!(node.counter("parked_pins"), parked as u64);
+        assert_eq!(node.world.facts().gpu.pins(), parked);
+        assert_eq!(node.world.facts().module_references, parked);
+        node.free();
+        assert_eq!(node.counter("revocations"), 0);
+    });
+}
+
+#[test]
+fn a_failed_put_leaves_the_tripwire_parked() {
+    run_all(&Protocol::REVOKING, |node| {
+        let mr = node.register(BUFFER).unwrap();
+        node.world.facts().fail_in = Some(0);
+        node.deregister(&mr);
+        assert_eq!(node.counter("parked_pins"), 1);
+    });
+}
+
+#[test]
+fn every_failing_step_gives_an_errno_and_is_recorded() {
+    static SUCCEEDED: AtomicBool = AtomicBool::new(false);
+
+    for protocol in Protocol::ALL {
+        let failing = (0..usize::MAX).take_while(|&step| {
+            run_all(&[protocol], move |node| {
+                node.world.facts().fail_in = Some(step);
+                let result = node.register(BUFFER);
+                let reached = node.world.facts().fail_in.take().is_none();
+                let failures = node.read(nv_peer_mem_core::peer::Report::Failures);
+                SUCCEEDED.store(!reached, Relaxed);
+                match result {
+                    Err(errno) => {
+                        assert!([Errno::ENOMEM, Errno::EPROTO].contains(&errno));
+                        assert_eq!(failures.len(), 1);
+                        assert_eq!(node.counter("total_registrations"), 0);
+                    }
+                    // The one step that may fail unseen is the put of the first tripwire.
+                    Ok(mr) => {
+                        assert_eq!(node.counter("parked_pins"), u64::from(reached));
+                        node.deregister(&mr);
+                    }
+                }
+            });
+            !SUCCEEDED.load(Relaxed)
+        });
+        assert!(failing.count() >= 4);
+    }
+}
+
+#[test]
+fn every_failing_allocation_fails_the_load_and_leaks_nothing() {
+    explore(|| {
+        let failing = (0..usize::MAX).take_while(|&step| {
+            let world = World::new();
+            world.facts().fail_in = Some(step);
+            let failed = Driver::new(Sim(world.clone()), Mode::Revoking).is_err();
+            assert_eq!(failed, world.facts().fail_in.is_none());
+            assert_eq!(world.facts().allocations, 0);
+            failed
+        });
+        assert!(failing.count() >= 4);
+    });
+}
+
+#[test]
+fn what_is_not_one_gpu_allocation_is_declined_quietly() {
+    run_all(&Protocol::ALL, |node| {
+        let last_page = BASE + (PAGES - 1) * PAGE_SIZE;
+        for (address, length) in [(0x1000, 1), (last_page, PAGE_SIZE + 1), (BASE - 1, 2)] {
+            let result = node.register(Request { address, length });
+            assert_eq!(result.err(), Some(Errno::EFAULT));
+            assert_eq!(node.world.facts().gpu.pins(), 0);
+        }
+        assert_eq!(node.counter("declined"), 3);
+        assert_eq!(node.world.facts().log, []);
+    });
+}
+
+#[test]
+fn a_bad_range_never_reaches_the_driver() {
+    run_all(&Protocol::ALL, |node| {
+        for (address, length) in [(BASE, 0), (BASE, u64::MAX), (u64::MAX, 1)] {
+            let locks = taken_by(|| {
+                let result = node.register(Request { address, length });
+                assert_eq!(result.err(), Some(Errno::EINVAL));
+            });
+            assert!(!locks.contains(&Rank::GpuDriver));
+        }
+        assert_eq!(node.counter("failures_bad_range"), 3);
+    });
+}
+
+#[test]
+fn a_module_that_is_unloading_declines() {
+    run_all(&Protocol::ALL, |node| {
+        node.world.facts().unloading = true;
+        assert_eq!(node.register(BUFFER).err(), Some(Errno::EFAULT));
+        assert_eq!(node.world.facts().gpu.pages_pinned, 0);
+    });
+}
+
+#[test]
+fn a_device_that_is_not_pci_is_refused() {
+    run_all(&Protocol::ALL, |node| {
+        let mut region = node.driver.acquire(node.client, BUFFER).unwrap();
+        assert_eq!(region.map(None).err(), Some(Errno::EOPNOTSUPP));
+        assert_eq!(node.counter("failures_not_pci"), 1);
+    });
+}
+
+#[test]
+fn a_region_that_is_mapped_twice_or_never_unmapped_still_cleans_up() {
+    run_all(&Protocol::ALL, |node| {
+        let mut region = node.driver.acquire(node.client, BUFFER).unwrap();
+        assert!(region.map(Some(&Nic(9))).is_ok());
+        assert_eq!(region.map(Some(&Nic(9))).err(), Some(Errno::EINVAL));
+        assert_eq!(node.world.facts().gpu.mappings(), 3);
+    });
+}
+
+#[test]
+fn unmapping_does_not_wait_for_release() {
+    run_all(&Protocol::ALL, |node| {
+        let mut region = node.driver.acquire(node.client, BUFFER).unwrap();
+        assert!(region.map(Some(&Nic(9))).is_ok());
+        assert!(!taken_by(|| region.unmap()).contains(&Rank::GpuDriver));
+        assert_eq!(node.world.facts().gpu.mappings(), 0);
+        node.free();
+        assert_eq!(node.counter("revocations"), 0);
+    });
+}

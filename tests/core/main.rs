@@ -1,0 +1,11 @@
+// SPDX-License-Identifier: GPL-2.0-only OR BSD-2-Clause
+
+//! Host tests of the module's core. `sim` stands in for the kernel, and runs under `loom`.
+
+mod errors;
+mod lifecycle;
+mod races;
+mod ranges;
+mod reports;
+mod sim;
+mod slots;

@@ -1,0 +1,170 @@
+// SPDX-License-Identifier: GPL-2.0-only OR BSD-2-Clause
+
+//! The files in `/proc` and the log, against `docs/module.md`.
+
+use crate::sim::{
+    locks::{as_process, OWNER},
+    run, Generation, Node, Protocol, BUFFER,
+};
+use nv_peer_mem_core::peer::{
+    failure::{Errno, Failure, Reason},
+    platform::{Level, Process},
+    range::Request,
+    text::Line,
+    Client, Report,
+};
+
+fn fail_pin(node: &'static Node, errno: Errno) {
+    node.world.facts().fail_in = Some(0);
+    node.world.facts().driver_errno = Some(errno);
+    assert_eq!(node.register(BUFFER).err(), Some(errno));
+}
+
+#[test]
+fn status_sums_the_regions_of_all_cpus() {
+    run(Protocol::Persistent, Generation::G3, |node| {
+        let mrs = [0, 5, 16, 1023].map(|cpu| {
+            node.world.facts().cpu = cpu;
+            node.register(BUFFER).unwrap()
+        });
+        node.deregister(&mrs[0]);
+        fail_pin(node, Errno::ENOMEM);
+        assert_eq!(
+            node.status().join("\n"),
+            "version 1.2.3\nflavour sim\nmode persistent\nlive_registrations 3\n\
+             live_bytes 393216\ntotal_registrations 4\ntotal_bytes 524288\nrevocations 0\n\
+             parked_pins 0\ndeclined 0\nfailures_bad_range 0\nfailures_no_memory 0\n\
+             failures_bar1_full 1\nfailures_unsupported 0\nfailures_gpu_lost 0\n\
+             failures_driver_error 0\nfailures_bad_table 0\nfailures_not_pci 0\n\
+             failures_dma_map 0\nfailures_freed 0"
+        );
+        assert_eq!(node.read(Report::Regions).len(), 3);
+        mrs[1..].iter().for_each(|mr| node.deregister(mr));
+    });
+}
+
+#[test]
+fn regions_show_owner_client_and_state() {
+    let line = |client, state| {
+        format!(
+            "pid 100 comm job address 0x7f0000000064 length 131072 \
+             client {client} entries 2 state {state}"
+        )
+    };
+    run(Protocol::Persistent, Generation::G3, move |node| {
+        let mr = node.register(BUFFER).unwrap();
+        assert_eq!(node.read(Report::Regions), [line("nv_mem", "mapped")]);
+        node.deregister(&mr);
+        assert!(node.read(Report::Regions).is_empty());
+    });
+    run(Protocol::Tripwire, Generation::G3, move |node| {
+        assert_eq!(node.status()[2], "mode revoking");
+        let mrs = [Client::Revoking, Client::Persistent]
+            .map(|client| node.register_with(client, BUFFER).unwrap().unwrap());
+        node.free();
+        node.settle();
+        let expected = [line("nv_mem", "revoked"), line("nv_mem_nc", "mapped")];
+        assert_eq!(node.read(Report::Regions), expected);
+        mrs.iter().for_each(|mr| node.deregister(mr));
+    });
+}
+
+#[test]
+fn the_last_sixteen_failures_are_kept_and_declines_do_not_displace_them() {
+    run(Protocol::Persistent, Generation::G3, |node| {
+        for length in 1..=20 {
+            node.world.facts().seconds = length;
+            let request = Request { address: 0, length };
+            node.driver.record_failure(request, Failure::NO_MEMORY);
+            assert!(node.register(request).is_err());
+        }
+        let line = |length: u64, reason| {
+            let age = 20 - length;
+            format!("age {age} pid 100 comm job address 0x0 length {length} reason {reason}")
+        };
+        let mut expected: Vec<_> = (5..=20).map(|n| line(n, "no_memory errno 12")).collect();
+        expected.push(line(20, "declined errno 0"));
+        assert_eq!(node.read(Report::Failures), expected);
+    });
+}
+
+#[test]
+fn the_longest_line_is_whole_and_a_process_name_stays_one_word() {
+    run(Protocol::Persistent, Generation::G3, |node| {
+        let hostile = Process {
+            id: u32::MAX,
+            name: *b"\n \\\x1b\xff\x7f\t\r\x01\x02\x03\x04\x05\x06\x07\x08",
+        };
+        let (address, length) = (u64::MAX, u64::MAX);
+        assert!(as_process(hostile, || node.register(Request { address, length })).is_err());
+        node.world.facts().seconds = u64::MAX;
+        assert_eq!(
+            node.read(Report::Failures),
+            [concat!(
+                r"age 18446744073709551615 pid 4294967295 comm \x0a\x20\x5c\x1b\xff\x7f\x09\x0d",
+                r"\x01\x02\x03\x04\x05\x06\x07\x08 address 0xffffffffffffffff ",
+                "length 18446744073709551615 reason bad_range errno 22"
+            )]
+        );
+    });
+    assert_eq!(Line::new("").escaped(b"\0old").as_bytes(), br"\x00");
+    assert_eq!(Line::new("").escaped(&OWNER.name).as_bytes(), b"job");
+    assert_eq!(Line::new(&"x".repeat(999)).as_bytes(), [b'x'; 224]);
+}
+
+#[test]
+fn each_reason_is_logged_once_a_minute() {
+    run(Protocol::Persistent, Generation::G3, |node| {
+        for (seconds, errno, lines) in [
+            (0, Errno::ENOMEM, 1),
+            (0, Errno::ENOMEM, 1),
+            (1, Errno::ENODEV, 2),
+            (59, Errno::ENOMEM, 2),
+            (60, Errno::ENOMEM, 3),
+            (60, Errno::ENODEV, 3),
+        ] {
+            node.world.facts().seconds = seconds;
+            fail_pin(node, errno);
+            assert_eq!(node.world.facts().log.len(), lines);
+        }
+        assert_eq!(node.counter("failures_bar1_full"), 4);
+        assert_eq!(node.counter("failures_gpu_lost"), 2);
+    });
+}
+
+#[test]
+fn a_refused_persistent_pin_names_the_parameter_to_set() {
+    run(Protocol::Persistent, Generation::G3, |node| {
+        node.world.facts().gpu.refuses_persistent = true;
+        assert_eq!(node.register(BUFFER).err(), Some(Errno::EOPNOTSUPP));
+        let (level, line) = node.world.facts().log.remove(0);
+        assert_eq!(level, Level::Error);
+        assert!(line.starts_with("cannot register 131072 bytes (unsupported, errno 95): "));
+        assert!(line.ends_with("persistent_api_support=0"), "{line}");
+    });
+}
+
+#[test]
+fn debugging_logs_registration_and_revocation() {
+    run(Protocol::Tripwire, Generation::G3, |node| {
+        node.world.facts().debug = true;
+        let mr = node.register(BUFFER).unwrap();
+        node.free();
+        node.deregister(&mr);
+        let expected = [
+            "registered 131072 bytes, scatterlist length 2",
+            "revoked a region whose memory was freed",
+        ];
+        let expected = expected.map(|line| (Level::Info, line.to_owned()));
+        assert_eq!(node.world.facts().log, expected);
+    });
+}
+
+#[test]
+fn the_manual_describes_every_reason() {
+    for (index, reason) in Reason::ALL.into_iter().enumerate() {
+        assert_eq!(reason as usize, index);
+        let row = format!("\n| `{}` | ", reason.name());
+        assert!(include_str!("../../docs/module.md").contains(&row), "{row}");
+    }
+}
