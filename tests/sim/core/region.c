@@ -87,8 +87,6 @@ static struct peer_region *region_start(u64 address, u64 length, u32 flags,
 	}
 
 	report->entries = region->entries;
-	nvsim_count(total_regions, 1);
-	nvsim_count(total_region_bytes, length);
 	spin_lock(&regions_lock);
 	list_add_tail(&region->node, &regions);
 	spin_unlock(&regions_lock);
