@@ -62,17 +62,17 @@ impl Flavour for Linux {
     }
 }
 
-impl<T: Send> Shared<T> for Arc<Mutex<T>> {
+impl<T: Send + Unpin> Shared<T> for Arc<Mutex<T>> {
     fn lock(&self) -> impl DerefMut<Target = T> {
         Mutex::lock(self)
     }
 }
 
 impl Memory for Linux {
-    type Shared<T: Send + 'static> = Arc<Mutex<T>>;
-    type Array<T: Send + 'static> = KVVec<T>;
+    type Shared<T: Send + Unpin + 'static> = Arc<Mutex<T>>;
+    type Array<T: Send + Unpin + 'static> = KVVec<T>;
 
-    fn share<T: Send + 'static>(
+    fn share<T: Send + Unpin + 'static>(
         &self,
         class: LockClass,
         value: T,
@@ -95,7 +95,7 @@ impl Memory for Linux {
         .map_err(|_| NoMemory)
     }
 
-    fn array<T: Send + 'static>(
+    fn array<T: Send + Unpin + 'static>(
         &self,
         len: usize,
         element: impl FnMut(usize) -> T,

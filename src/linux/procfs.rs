@@ -40,8 +40,9 @@ impl Directory {
         let shows: [Show; FILES.len()] = [show::<0>, show::<1>, show::<2>];
         let parent = directory.0.as_ptr();
         let created = FILES.iter().zip(shows).all(|(&(name, mode, _), show)| {
+            let name = name.to_bytes_with_nul().as_ptr();
             // SAFETY: `parent` is alive, and `name` ends in NUL.
-            unsafe { c::nvpm_proc_create(parent, name.as_ptr().cast(), mode, Some(show)) }
+            unsafe { c::nvpm_proc_create(parent, name, mode, Some(show)) }
         });
         created.then_some(directory)
     }

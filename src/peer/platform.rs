@@ -34,7 +34,7 @@ pub enum LockClass {
 }
 
 /// A reference-counted value behind a mutex.
-pub trait Shared<T>: Clone + Send + Sync {
+pub trait Shared<T>: Clone + Sync + Send + Unpin {
     /// Locks the mutex until the guard is dropped.
     fn lock(&self) -> impl DerefMut<Target = T>;
 }
@@ -42,19 +42,19 @@ pub trait Shared<T>: Clone + Send + Sync {
 /// Fallible allocation, and locks.
 pub trait Memory {
     /// See [`Shared`].
-    type Shared<T: Send + 'static>: Shared<T>;
+    type Shared<T: Send + Unpin + 'static>: Shared<T>;
     /// An owned slice, which may be too large to be physically contiguous.
-    type Array<T: Send + 'static>: DerefMut<Target = [T]> + Send;
+    type Array<T: Send + Unpin + 'static>: DerefMut<Target = [T]> + Send + Unpin;
 
     /// Moves `value` behind a new mutex.
-    fn share<T: Send + 'static>(
+    fn share<T: Send + Unpin + 'static>(
         &self,
         class: LockClass,
         value: T,
     ) -> Result<Self::Shared<T>, NoMemory>;
 
     /// Allocates `len` elements. Calls `element` with each index in turn, or on failure not at all.
-    fn array<T: Send + 'static>(
+    fn array<T: Send + Unpin + 'static>(
         &self,
         len: usize,
         element: impl FnMut(usize) -> T,
@@ -82,7 +82,7 @@ pub enum Level {
 /// Tasks, time, the log and the module's own lifetime.
 pub trait Host {
     /// Keeps the module loaded.
-    type ModuleRef: Clone + Send;
+    type ModuleRef: Clone + Send + Unpin;
 
     /// Returns `None` once unloading has begun.
     fn hold_module(&self) -> Option<Self::ModuleRef>;
@@ -120,7 +120,7 @@ pub trait Gpu: Rdma {
 }
 
 /// Owns a pin and its DMA mapping. Dropping it takes the GPU driver's lock.
-pub trait PersistentPin<Nic>: Send {
+pub trait PersistentPin<Nic>: Send + Unpin {
     /// Maps the pages for `nic` and returns the DMA address of each. Takes the GPU driver's lock.
     fn map(&mut self, nic: &Nic) -> Result<&[u64], Failure>;
     /// Undoes `map`, if it was called. Does not take the GPU driver's lock.
@@ -131,7 +131,7 @@ pub trait PersistentPin<Nic>: Send {
 /// nothing.
 ///
 /// The core keeps it under a lock that the callback takes, and the callback drops it there.
-pub trait RevocablePin: Send {
+pub trait RevocablePin: Send + Unpin {
     /// Copies the physical address of each page to `out`. The caller keeps the callback from
     /// returning meanwhile.
     fn copy_addresses(&self, out: &mut [u64]) -> Result<(), Failure>;
@@ -151,7 +151,7 @@ pub trait Rdma {
     /// Owns a scatterlist.
     type List: Send;
     /// Owns the DMA mapping of one physical run.
-    type Window: AsRef<Run> + Send + 'static;
+    type Window: AsRef<Run> + Send + Unpin + 'static;
 
     /// Builds a scatterlist from the `len` items of `runs`.
     fn list(&self, len: usize, runs: impl Iterator<Item = Run>) -> Result<Self::List, NoMemory>;

@@ -31,7 +31,7 @@ enum Slot<T> {
 }
 
 /// The table.
-pub struct Slots<M: Memory, T: Send + 'static> {
+pub struct Slots<M: Memory, T: Send + Unpin + 'static> {
     array: Option<M::Array<Slot<T>>>,
     first_free: usize,
     len: usize,
@@ -39,7 +39,7 @@ pub struct Slots<M: Memory, T: Send + 'static> {
     serial: usize,
 }
 
-impl<M: Memory, T: Send + 'static> Default for Slots<M, T> {
+impl<M: Memory, T: Send + Unpin + 'static> Default for Slots<M, T> {
     fn default() -> Self {
         Self {
             array: None,
@@ -50,7 +50,7 @@ impl<M: Memory, T: Send + 'static> Default for Slots<M, T> {
     }
 }
 
-impl<M: Memory, T: Send + 'static> Slots<M, T> {
+impl<M: Memory, T: Send + Unpin + 'static> Slots<M, T> {
     /// Adds `value`.
     pub fn insert(&mut self, memory: &M, value: T) -> Result<Key, NoMemory> {
         let index = self.first_free;

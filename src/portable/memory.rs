@@ -105,7 +105,7 @@ impl<T> Drop for Shared<T> {
     }
 }
 
-impl<T: Send> platform::Shared<T> for Shared<T> {
+impl<T: Send + Unpin> platform::Shared<T> for Shared<T> {
     fn lock(&self) -> impl DerefMut<Target = T> {
         // SAFETY: By the type invariant the mutex is alive.
         unsafe { c::nvpm_shared_lock(self.0.as_ptr().cast()) };
@@ -142,10 +142,14 @@ impl<T> Drop for Guard<'_, T> {
 }
 
 impl Memory for Linux {
-    type Shared<T: Send + 'static> = Shared<T>;
-    type Array<T: Send + 'static> = Array<T>;
+    type Shared<T: Send + Unpin + 'static> = Shared<T>;
+    type Array<T: Send + Unpin + 'static> = Array<T>;
 
-    fn share<T: Send + 'static>(&self, class: LockClass, value: T) -> Result<Shared<T>, NoMemory> {
+    fn share<T: Send + Unpin + 'static>(
+        &self,
+        class: LockClass,
+        value: T,
+    ) -> Result<Shared<T>, NoMemory> {
         const { assert!(fits::<T>()) };
         // SAFETY: The class is below `NVPM_LOCK_CLASSES`.
         let memory = unsafe { c::nvpm_shared_alloc(size_of::<T>(), class as u32) };
@@ -155,7 +159,7 @@ impl Memory for Linux {
         Ok(Shared(memory))
     }
 
-    fn array<T: Send + 'static>(
+    fn array<T: Send + Unpin + 'static>(
         &self,
         len: usize,
         mut element: impl FnMut(usize) -> T,

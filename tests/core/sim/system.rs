@@ -59,22 +59,26 @@ impl<T> Clone for Shared<T> {
     }
 }
 
-impl<T: Send> platform::Shared<T> for Shared<T> {
+impl<T: Send + Unpin> platform::Shared<T> for Shared<T> {
     fn lock(&self) -> impl DerefMut<Target = T> {
         self.0 .0.lock()
     }
 }
 
 impl Memory for Sim {
-    type Shared<T: Send + 'static> = Shared<T>;
-    type Array<T: Send + 'static> = Heap<Vec<T>>;
+    type Shared<T: Send + Unpin + 'static> = Shared<T>;
+    type Array<T: Send + Unpin + 'static> = Heap<Vec<T>>;
 
-    fn share<T: Send + 'static>(&self, class: LockClass, value: T) -> Result<Shared<T>, NoMemory> {
+    fn share<T: Send + Unpin + 'static>(
+        &self,
+        class: LockClass,
+        value: T,
+    ) -> Result<Shared<T>, NoMemory> {
         let lock = self.allocate(|| locks::Lock::new(class.into(), value))?;
         Ok(Shared(Arc::new(lock)))
     }
 
-    fn array<T: Send + 'static>(
+    fn array<T: Send + Unpin + 'static>(
         &self,
         len: usize,
         element: impl FnMut(usize) -> T,
