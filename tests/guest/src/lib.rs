@@ -2,10 +2,12 @@
 
 mod case;
 pub mod channel;
+pub mod fixture;
 pub mod init;
 pub mod kernel;
 pub mod module;
 pub mod pattern;
+pub mod perftest;
 pub mod setup;
 pub mod sim;
 
@@ -13,6 +15,12 @@ pub mod cases {
     //! The test cases, one file for each group.
 
     pub mod faults;
+    pub mod freeing;
+    pub mod loading;
+    pub mod refusals;
+    pub mod story;
+    pub mod traffic;
+    pub mod simulators;
 }
 
 pub use case::{argument, Case};
@@ -22,4 +30,17 @@ pub const GROUPS: &[&[Case]] = &[
     // One group a line.
     setup::CASES,
     cases::faults::CASES,
+    cases::freeing::CASES,
+    cases::loading::CASES,
+    cases::loading::IDENTITY,
+    cases::loading::PROPRIETARY,
+    cases::refusals::CASES,
+    cases::refusals::OF_ONE_MODE,
+    cases::story::CASES,
+    cases::traffic::CASES,
+    cases::traffic::HARNESS,
+    cases::traffic::IOMMU,
+    cases::simulators::CASES,
+    cases::simulators::SYSFS_CASES,
+    cases::simulators::VERBS_CASES,
 ];

@@ -5,7 +5,7 @@ use std::fs;
 
 use anyhow::{ensure, Context, Result};
 
-use crate::kernel;
+use crate::kernel::{self, Log};
 
 pub const NAME: &str = "nv_peer_mem";
 pub const PROC: &str = "/proc/driver/nv_peer_mem";
@@ -48,6 +48,13 @@ pub fn load(mode: Mode) -> Result<()> {
 
 pub fn unload() -> Result<()> {
     kernel::rmmod(NAME).context("cannot unload nv_peer_mem")
+}
+
+/// The lines about the module that `log` has gained.
+pub fn logged(log: &mut Log) -> Result<Vec<String>> {
+    let mut lines = log.lines()?;
+    lines.retain(|line| line.starts_with(NAME));
+    Ok(lines)
 }
 
 /// The `key value` pairs of `status`, or of one line of another file.

@@ -79,3 +79,21 @@ pub fn sync(from: &Path, to: &Path) -> Result<Vec<PathBuf>> {
     }
     Ok(copies)
 }
+
+/// Syncs `names` of the directory `from` into the build directory `to`, and deletes the earlier
+/// copies whose source is gone. What was built there stays. Returns the copies.
+pub fn mirror(from: &Path, names: &[&str], to: &Path) -> Result<Vec<PathBuf>> {
+    let mut copies = Vec::new();
+    for name in names {
+        copies.extend(sync(&from.join(name), &to.join(name))?);
+    }
+    let list = to.join(".sources");
+    for earlier in text(&list).unwrap_or_default().lines().map(PathBuf::from) {
+        if !copies.contains(&earlier) {
+            remove(&earlier)?;
+        }
+    }
+    let lines = copies.iter().map(|copy| format!("{}\n", copy.display()));
+    write(list, lines.collect::<Vec<_>>().concat())?;
+    Ok(copies)
+}

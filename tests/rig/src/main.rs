@@ -5,14 +5,25 @@ use std::process::ExitCode;
 use anyhow::{bail, ensure, Result};
 use rig::Job;
 
+mod demo;
 mod suites {
+    pub mod packages;
     pub mod harness;
+    pub mod host;
+    pub mod object;
+    pub mod verbs;
+    pub mod simulators;
 }
 
 /// Every suite. Jobs start in this order.
 const SUITES: &[fn() -> Vec<Job>] = &[
     // One suite a line.
+    suites::verbs::jobs,
+    suites::object::jobs,
+    suites::host::jobs,
     suites::harness::jobs,
+    suites::simulators::jobs,
+    suites::packages::jobs,
 ];
 
 const USAGE: &str = "\
@@ -28,6 +39,7 @@ fn main() -> ExitCode {
     let result = match command.concat().as_str() {
         "test" => test(rest),
         "list" => list(rest),
+        "demo" if rest.is_empty() => demo::run().map(|()| ExitCode::SUCCESS),
         _ => {
             eprintln!("{USAGE}");
             Ok(ExitCode::from(2))

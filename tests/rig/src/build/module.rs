@@ -19,12 +19,28 @@ pub enum Flavour {
     Rfl,
 }
 
-impl fmt::Display for Flavour {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
+impl Flavour {
+    pub const ALL: [Self; 2] = [Self::Portable, Self::Rfl];
+
+    pub fn name(self) -> &'static str {
+        match self {
             Self::Portable => "portable",
             Self::Rfl => "rfl",
-        })
+        }
+    }
+
+    /// The stock kernel on which `make test` runs it.
+    pub fn usual_kernel(self) -> Result<Kernel> {
+        match self {
+            Self::Portable => Kernel::stock("6.12"),
+            Self::Rfl => Kernel::stock("7.2")?.with_rust(),
+        }
+    }
+}
+
+impl fmt::Display for Flavour {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.name())
     }
 }
 
@@ -35,6 +51,8 @@ pub struct Module {
     pub path: PathBuf,
     /// All that the build printed.
     pub log: String,
+    /// The build directory. A build of other sources for the same kernel reuses it.
+    pub tree: PathBuf,
 }
 
 /// Builds the module against the providers whose exports are in `symvers`. `variables` go to
@@ -49,7 +67,7 @@ pub fn build(
     let label = format!("{flavour}-{}", kernel.name);
     let tree = format!("module-{label}-{}", cache::key((kernel, variables)));
     let out = cache::workspace(&tree, |dir| {
-        let sources = copy_sources(dir)?;
+        let sources = files::mirror(files::repo(), SOURCES, dir)?;
         let inputs = (
             &tree,
             &nvidia,
@@ -79,17 +97,6 @@ pub fn build(
     Ok(Module {
         path: out.join("nv_peer_mem.ko"),
         log: files::text(out.join("log"))?,
+        tree: cache::dir().join("work").join(tree),
     })
-}
-
-/// Replaces the sources in `dir` with the checkout's, and lists them.
-fn copy_sources(dir: &Path) -> Result<Vec<PathBuf>> {
-    let mut copies = Vec::new();
-    for name in SOURCES {
-        if dir.join(name).is_dir() {
-            files::remove(&dir.join(name))?;
-        }
-        copies.extend(files::sync(&files::repo().join(name), &dir.join(name))?);
-    }
-    Ok(copies)
 }

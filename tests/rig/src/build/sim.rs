@@ -30,7 +30,7 @@ impl Sim {
             cache::key((kernel, &nvidia, variables))
         );
         let dir = cache::workspace(&tree, |dir| {
-            let mut sources = files::sync(&files::repo().join("tests/sim"), dir)?;
+            let mut sources = files::mirror(&files::repo().join("tests/sim"), &["."], dir)?;
             sources.retain(|path| !path.ends_with("README.md"));
             let inputs = (&tree, cache::content_key(&sources)?);
             let what = format!("building the simulated GPU and NIC for {}", kernel.name);

@@ -1,0 +1,95 @@
+//! The linters, and the tests that need no guest.
+
+use std::path::PathBuf;
+use std::process::Command;
+
+use anyhow::{ensure, Result};
+use rig::build::{module, programs::cargo};
+use rig::process::Run;
+use rig::provision::host;
+use rig::{files, Flavour, Job, Sim};
+
+pub fn jobs() -> Vec<Job> {
+    vec![
+        Job::host("lint/rustfmt", rustfmt),
+        Job::host("lint/shellcheck", shellcheck),
+        Job::host("lint/clippy/workspace", clippy),
+        Job::host("lint/clippy/portable", || kernel_clippy(Flavour::Portable)),
+        Job::host("lint/clippy/rfl", || kernel_clippy(Flavour::Rfl)),
+        Job::host("cargo/workspace", || {
+            cargo_test(cargo().args(["test", "--workspace"]))
+        }),
+    ]
+}
+
+/// Every file of the project, whether or not it is in a git checkout.
+fn sources() -> Result<Vec<PathBuf>> {
+    const OUTPUTS: &[&str] = &[
+        ".git",
+        "target",
+        "build",
+        "dist",
+        "mutants.out",
+        "mutants.out.old",
+    ];
+    let mut sources = Vec::new();
+    for entry in std::fs::read_dir(files::repo())? {
+        let path = entry?.path();
+        if !OUTPUTS.iter().any(|name| path.ends_with(name)) {
+            sources.extend(files::below(&path)?);
+        }
+    }
+    sources.retain(|path| !path.is_symlink());
+    Ok(sources)
+}
+
+/// By file, since cargo does not know those that only Kbuild compiles.
+fn rustfmt() -> Result<()> {
+    let mut sources = sources()?;
+    sources.retain(|path| path.extension() == Some("rs".as_ref()));
+    let mut rustfmt = Command::new("rustfmt");
+    rustfmt.args(["--check", "--edition=2021"]).args(sources);
+    rustfmt.run().map(drop)
+}
+
+fn shellcheck() -> Result<()> {
+    host::require("shellcheck", "shellcheck")?;
+    let mut scripts = Vec::new();
+    for path in sources()? {
+        let text = files::text(&path)?;
+        let first = text.lines().next().unwrap_or_default();
+        let mut interpreter = first.split([' ', '/']);
+        if first.starts_with("#!") && interpreter.any(|word| ["sh", "bash"].contains(&word)) {
+            scripts.push(path);
+        }
+    }
+    ensure!(!scripts.is_empty(), "no shell script was found");
+    let mut shellcheck = Command::new("shellcheck");
+    shellcheck.current_dir(files::repo()).args(scripts);
+    shellcheck.run().map(drop)
+}
+
+fn clippy() -> Result<()> {
+    let arguments = ["clippy", "--workspace", "--all-targets", "--", "-Dwarnings"];
+    cargo().args(arguments).run().map(drop)
+}
+
+fn kernel_clippy(flavour: Flavour) -> Result<()> {
+    let kernel = flavour.usual_kernel()?;
+    let symvers = Sim::with_verbs(&kernel)?.symvers();
+    module::build(&kernel, flavour, &symvers, &["CLIPPY=1"]).map(drop)
+}
+
+/// Runs a `cargo test` command, which must find tests.
+fn cargo_test(command: &mut Command) -> Result<()> {
+    let printed = command.arg("--no-fail-fast").run()?.stdout;
+    let count = |ending: &str| {
+        printed
+            .lines()
+            .filter(|line| line.ends_with(ending))
+            .count()
+    };
+    ensure!(count("... ok") > 0, "no test ran:\n{printed}");
+    println!("      {} tests of cargo passed", count("... ok"));
+    Ok(())
+}
