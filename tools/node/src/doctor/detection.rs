@@ -70,7 +70,7 @@ pub fn check(node: &Node, out: &mut Findings) -> Result<()> {
     if !node.is_loaded(OURS)? && !node.is_loaded(PEERMEM)? {
         let summary =
             "no peer-memory module is loaded, so libraries use dma-buf or copy through the host";
-        out.warn(summary, format!("run `modprobe {OURS}`"));
+        out.warn(summary, "see the `module` check");
         return Ok(());
     }
     let (seeing, missing) = sort(node, CURRENT);

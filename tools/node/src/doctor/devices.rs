@@ -91,7 +91,7 @@ pub fn driver(node: &Node, out: &mut Findings) -> Result<()> {
         );
     }
     if !params.is_empty() && !params.contains("PeerMappingOverride=1") {
-        notes.push("only for IBGDA, add PeerMappingOverride=1 to NVreg_RegistryDwords".into());
+        notes.push("PeerMappingOverride is off, which matters only to NVSHMEM's IBGDA".into());
     }
     out.ok(notes.join("; "));
     Ok(())

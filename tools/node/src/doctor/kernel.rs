@@ -84,7 +84,17 @@ fn not_loaded(node: &Node, out: &mut Findings) -> Result<()> {
         );
         return Ok(());
     }
+    let lacks_api = node
+        .symbols
+        .get()
+        .is_ok_and(|symbols| symbols.peer_api.is_none());
+    let sealed = node
+        .root
+        .text("/proc/sys/kernel/modules_disabled")
+        .is_ok_and(|value| value == "1");
     let (state, fix) = match (node.installed.ours(), node.installed.running()) {
+_ if sealed => ("not loaded".into(), "kernel.modules_disabled is set until reboot; load the module at boot, before that setting".into()),
+_ if lacks_api => ("not loaded".into(), "see the `peer-api` check first".into()),
         (Ok(None), Ok(release)) => (
             format!("not installed in /lib/modules/{release}"),
             format!(
@@ -140,8 +150,8 @@ pub fn secure_boot(node: &Node, out: &mut Findings) -> Result<()> {
         return Ok(());
     };
     let enrol = "enrol the signing key (`mokutil --import /var/lib/dkms/mok.pub`) and reboot";
-    match node.installed.ours()? {
-        Some(file) if !file.signed => out.fail(
+    match node.installed.ours() {
+Ok(Some(file)) if !file.signed => out.fail(
             format!("{} is unsigned and {source} requires signatures, so the kernel refuses it", file.path.display()),
             format!("rebuild with DKMS 3 or sign it with the kernel's sign-file, then {enrol}"),
         ),

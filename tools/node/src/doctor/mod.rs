@@ -83,14 +83,14 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
             let fix = match error.downcast_ref() {
                 Some(Needs(_, other)) => format!("see the `{other}` check"),
                 None => {
-                    "run as root on the node itself, or give --root a mount of the node's /".into()
+                    "run as root on the node; from a container, mount the node's / and name it with --root".into()
                 }
             };
             findings.unknown(format!("{error:#}"), fix);
         }
     }
     match args.json {
-        true => println!("{}", report.json()),
+        true => println!("{}", report.json()?),
         false => print!("{report}"),
     }
     Ok(if report.failed() {

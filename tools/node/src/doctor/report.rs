@@ -5,7 +5,6 @@
 use std::fmt;
 
 use serde::Serialize;
-use serde_json::{json, Value};
 
 use crate::text::{printable, Colour};
 
@@ -78,8 +77,16 @@ impl Report {
         self.count(Verdict::Fail) > 0
     }
 
-    pub fn json(&self) -> Value {
-        json!({ "schema": 1, "checks": self.0 })
+    pub fn json(&self) -> serde_json::Result<String> {
+        #[derive(Serialize)]
+        struct Document<'a> {
+            schema: u32,
+            checks: &'a [Finding],
+        }
+        serde_json::to_string(&Document {
+            schema: 1,
+            checks: &self.0,
+        })
     }
 
     fn count(&self, status: Verdict) -> usize {

@@ -1,0 +1,10 @@
+// SPDX-License-Identifier: GPL-2.0-only OR BSD-2-Clause
+
+//! `doctor`, `topo` and `status` on saved trees: a healthy node, and that node with each fault.
+
+mod doctor;
+mod findings;
+mod status;
+mod topo;
+mod tree;
+mod usage;

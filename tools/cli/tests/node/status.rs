@@ -1,0 +1,145 @@
+// SPDX-License-Identifier: GPL-2.0-only OR BSD-2-Clause
+
+use std::io::{BufRead, BufReader};
+use std::os::unix::process::ExitStatusExt;
+use std::process::Stdio;
+
+use serde_json::{json, Value};
+
+use crate::tree::{assert_mentions, Tree, STATUS};
+
+fn busy() -> Tree {
+    let tree = Tree::without_devices();
+    tree.replace(STATUS, "bar1_full 0", "bar1_full 2")
+        .write(
+            "proc/driver/nv_peer_mem/regions",
+            "pid 7 comm a\\x20\"b address 0x10000 length 65536 client nv_mem entries 1 state mapped\n\
+             pid 812 comm rank0 address 0x7f0000 length 2097152 client nv_mem entries 1 state revoked\n\
+             pid 812 comm rank0 address 0x9f0000 length 2097152 client nv_mem entries 9 state mapped later key",
+        )
+        .write(
+            "proc/driver/nv_peer_mem/failures",
+            "age 300 pid 815 comm python3 address 0xffffffffffff0001 length 536870912 reason bar1_full errno 12\n\
+             age 3 pid 816 comm app address 0x1000 length 4096 reason declined errno 0",
+        );
+    tree
+}
+
+#[test]
+fn in_words() {
+    assert_mentions(&busy().run(&["status"]), &[
+        "nv_peer_mem module is loaded.\n",
+        "Live         3 regions, 6 MiB\n",
+        "Since load   40 regions, 1 GiB\n",
+        "Failed       2 bar1_full: ",
+        "  rank0 (pid 812): 2 regions, 4 MiB, 1 revoked\n  a\\x20\"b (pid 7): 1 region, 64 KiB\n",
+        "5 min ago, python3 (pid 815), 512 MiB at 0xffffffffffff0001: the GPU's BAR1",
+        "gpuDirectRDMACapable",
+    ]);
+}
+
+#[test]
+fn as_json() {
+    let report: Value = serde_json::from_str(&busy().run(&["status", "--json"])).unwrap();
+    assert_eq!(
+        (&report["schema"], &report["loaded"]),
+        (&json!(1), &json!(true))
+    );
+    assert_eq!(report["module"]["live_bytes"], 6_291_456);
+    assert_eq!(
+        report["module"]["failures"],
+        json!({"bar1_full": 2, "dma_map": 0})
+    );
+    assert_eq!(
+        report["processes"][1],
+        json!({"pid": 7, "comm": "a\\x20\"b", "regions": 1, "revoked": 0, "bytes": 65536})
+    );
+    assert_eq!(
+        report["recent_failures"][0]["address"],
+        "0xffffffffffff0001"
+    );
+}
+
+#[test]
+fn as_metrics() {
+    let text = busy()
+        .replace(STATUS, "version 2.0.0", "version 2\"\\")
+        .run(&["status", "--prometheus"]);
+    let samples: Vec<_> = text.lines().filter(|line| !line.starts_with('#')).collect();
+    let expected = r#"nv_peer_mem_loaded 1
+nv_peer_mem_info{version="2\"\\",flavour="portable",mode="persistent"} 1
+nv_peer_mem_live_registrations 3
+nv_peer_mem_live_bytes 6291456
+nv_peer_mem_parked_pins 0
+nv_peer_mem_registrations_total 40
+nv_peer_mem_registered_bytes_total 1073741824
+nv_peer_mem_revocations_total 1
+nv_peer_mem_declined_total 0
+nv_peer_mem_failures_total{reason="bar1_full"} 2
+nv_peer_mem_failures_total{reason="dma_map"} 0"#;
+    assert_eq!(samples.join("\n"), expected);
+    assert_mentions(
+        &text,
+        &[
+            "# TYPE nv_peer_mem_live_bytes gauge\n",
+            "# TYPE nv_peer_mem_failures_total counter\n",
+        ],
+    );
+}
+
+#[test]
+fn without_the_module() {
+    let tree = Tree::empty();
+    assert_eq!(tree.run(&["status"]), "nv_peer_mem module is NOT loaded.\n");
+    assert_mentions(
+        &tree.run(&["status", "--json"]),
+        &[r#""loaded":false"#, r#""module":null"#],
+    );
+    assert!(tree
+        .run(&["status", "--prometheus"])
+        .ends_with("\nnv_peer_mem_loaded 0\n"));
+    assert_mentions(
+        &tree
+            .write("sys/module/nv_peer_mem/version", "1.3")
+            .run(&["status"]),
+        &["is loaded", "older than 2.0"],
+    );
+}
+
+#[test]
+fn a_damaged_file_is_an_error_and_not_zero() {
+    let output = busy()
+        .replace(STATUS, "live_bytes 6291456", "live_bytes -1")
+        .exec(&["status", "--prometheus"]);
+    assert_eq!(
+        (output.status.code(), &output.stdout[..]),
+        (Some(1), &b""[..])
+    );
+    assert_mentions(
+        &String::from_utf8_lossy(&output.stderr),
+        &[STATUS, "`live_bytes` is not a number"],
+    );
+}
+
+#[test]
+fn watching_sees_changes_and_ends_quietly_with_its_reader() {
+    let tree = busy();
+    let mut command = tree.command(&["status", "--json", "--watch"]);
+    let mut child = command
+        .stdout(Stdio::piped())
+        .stderr(Stdio::piped())
+        .spawn()
+        .unwrap();
+    let mut lines = BufReader::new(child.stdout.take().unwrap())
+        .lines()
+        .map(Result::unwrap);
+    assert_mentions(&lines.next().unwrap(), &[r#""module":{"#]);
+    tree.remove(STATUS);
+    assert!(lines.any(|line| line.contains(r#""module":null"#)));
+    drop(lines);
+    let output = child.wait_with_output().unwrap();
+    assert_eq!(
+        (output.status.signal(), &output.stderr[..]),
+        (Some(libc::SIGPIPE), &b""[..])
+    );
+}
