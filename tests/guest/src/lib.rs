@@ -2,6 +2,7 @@
 
 mod case;
 pub mod channel;
+pub mod command;
 pub mod fixture;
 pub mod init;
 pub mod kernel;
@@ -14,7 +15,10 @@ pub mod sim;
 pub mod cases {
     //! The test cases, one file for each group.
 
+    pub mod detection;
+    pub mod doctor;
     pub mod faults;
+    pub mod selftest;
     pub mod freeing;
     pub mod loading;
     pub mod refusals;
@@ -30,6 +34,10 @@ pub const GROUPS: &[&[Case]] = &[
     // One group a line.
     setup::CASES,
     cases::faults::CASES,
+    cases::detection::CASES,
+    cases::doctor::APART,
+    cases::doctor::NEAR,
+    cases::selftest::CASES,
     cases::freeing::CASES,
     cases::loading::CASES,
     cases::loading::IDENTITY,

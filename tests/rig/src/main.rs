@@ -8,6 +8,7 @@ use rig::Job;
 mod demo;
 mod suites {
     pub mod packages;
+    pub mod command;
     pub mod harness;
     pub mod host;
     pub mod object;
@@ -22,6 +23,7 @@ const SUITES: &[fn() -> Vec<Job>] = &[
     suites::object::jobs,
     suites::host::jobs,
     suites::harness::jobs,
+    suites::command::jobs,
     suites::simulators::jobs,
     suites::packages::jobs,
 ];

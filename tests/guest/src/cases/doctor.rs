@@ -1,0 +1,132 @@
+// SPDX-License-Identifier: GPL-2.0-only OR BSD-2-Clause
+
+//! `doctor`, `topo` and `status` on a real kernel, with QEMU's PCIe switch and IOMMU.
+
+use std::os::unix::process::CommandExt;
+use std::{fs, process};
+
+use anyhow::{ensure, Result};
+
+use crate::command::{self, expect, findings, mentions, NOBODY};
+use crate::sim::{Gpu, Layout, Nic};
+use crate::{cases, kernel, Case};
+
+/// For a GPU and a NIC on one switch, behind the IOMMU.
+pub const NEAR: &[Case] = cases!("doctor": one_switch, real_modules, status_names_the_holder);
+/// For a GPU on a root port of its own.
+pub const APART: &[Case] = cases!("doctor": separate_root_ports);
+
+fn check(id: &str, parts: &[&str]) -> Result<String> {
+    let found = findings(&mut command::with("doctor --thorough"), id)?;
+    mentions(&found, parts).map(|()| found)
+}
+
+fn one_switch() -> Result<()> {
+    let topo = expect(
+        command::with("topo").uid(NOBODY),
+        0,
+        &[
+            "└─ 0000:00:10.0  root port\n   └─ 0000:01:00.0  switch  [2.5 GT/s x1]\n",
+            "├─ 0000:02:00.0  port\n      │  └─ 0000:03:00.0  rxe0: port 1 ACTIVE, Ethernet",
+            "└─ 0000:02:01.0  port\n         └─ 0000:04:00.0  GPU0: ",
+            "GPU0  rxe0  PIX",
+        ],
+    )?;
+    print!("{topo}");
+    check(
+        "topology",
+        &[
+            "ok: GPU0 (0000:04:00.0)",
+            "rxe0 (0000:03:00.0) through one PCIe switch",
+        ],
+    )?;
+    check("iommu", &["the IOMMU translates (DMA) for GPU0, rxe0"])?;
+    check("bar1", &["warn: GPU0 (0000:04:00.0) has only 256 MiB"])?;
+    // The kernel turned ACS on in the root port, which is not on the path.
+    let acs = check("acs", &[])?;
+    ensure!(
+        !acs.contains("warn") && !acs.contains("0000:00:10.0"),
+        "{acs}"
+    );
+    Ok(())
+}
+
+fn separate_root_ports() -> Result<()> {
+    expect(&mut command::with("topo"), 0, &["GPU0  rxe0  PHB"])?;
+    check("topology", &["warn: ", "through a host bridge"])?;
+    check(
+        "acs",
+        &[
+            "warn: 0000:00:10.0 has ACS control 0x001d",
+            "warn: 0000:00:11.0 has ACS control 0x001d",
+            "ATS on rxe0",
+        ],
+    )?;
+    let unprivileged = findings(command::with("doctor").uid(NOBODY), "acs")?;
+    mentions(
+        &unprivileged,
+        &["unknown: ACS is unknown on 4 bridges", "run as root"],
+    )
+}
+
+fn real_modules() -> Result<()> {
+    let dir = format!(
+        "/lib/modules/{}",
+        fs::read_to_string("/proc/sys/kernel/osrelease")?.trim()
+    );
+    fs::create_dir_all(&dir)?;
+    for name in ["nv_peer_mem", "nvidia", "ib_peer_mem"] {
+        fs::copy(format!("/modules/{name}.ko"), format!("{dir}/{name}.ko"))?;
+    }
+    print!(
+        "{}",
+        expect(&mut command::with("doctor --thorough"), 0, &["\n0 fail, "])?
+    );
+    check("module", &["ok: nv_peer_mem 2."])?;
+    check("peer-api", &["ok: ib_peer_mem has"])?;
+    check(
+        "symbols",
+        &[
+            &format!("matches {dir}/nvidia.ko"),
+            &format!("matches {dir}/ib_peer_mem.ko"),
+        ],
+    )?;
+    check("driver", &["ok: open NVIDIA driver"])?;
+
+    kernel::insmod("nvidia_peermem", "")?;
+    check(
+        "conflict",
+        &["fail: NVIDIA's nvidia_peermem is loaded beside"],
+    )?;
+    Ok(kernel::rmmod("nvidia_peermem")?)
+}
+
+fn status_names_the_holder() -> Result<()> {
+    let (buffer, nic) = (
+        Gpu::open()?.alloc(2 << 20, Layout::CONTIGUOUS)?,
+        Nic::open()?,
+    );
+    let _regions = [
+        nic.register(buffer.address(), 2 << 20)?,
+        nic.register(buffer.address(), 1 << 20)?,
+    ];
+    let holder = format!("(pid {}): 2 regions, 3 MiB", process::id());
+    expect(&mut command::with("status"), 0, &[&holder])?;
+
+    let public = expect(
+        command::with("status").uid(NOBODY),
+        0,
+        &["Live         2 regions, 3 MiB", "Run as root"],
+    )?;
+    ensure!(!public.contains("pid"), "{public}");
+    let metrics = [
+        "nv_peer_mem_live_bytes 3145728\n",
+        "nv_peer_mem_failures_total{reason=\"freed\"} 0\n",
+    ];
+    expect(
+        command::with("status --prometheus").uid(NOBODY),
+        0,
+        &metrics,
+    )
+    .map(drop)
+}

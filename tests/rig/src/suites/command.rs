@@ -1,0 +1,79 @@
+// SPDX-License-Identifier: GPL-2.0-only OR BSD-2-Clause
+
+//! The operator's subcommands of `nv-peer-mem`, and the probes of the libraries.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use guest::cases::{detection, doctor, selftest};
+use rig::build::{module, programs};
+use rig::{Flavour, Job, Kernel, Machine, Root, Sim};
+
+pub fn jobs() -> Vec<Job> {
+    vec![
+        Job::guest("command/switch", || on_a_switch("gpu_port"))
+            .cases(doctor::NEAR, &[])
+            .cases(selftest::CASES, &[]),
+        Job::guest("command/apart", || on_a_switch("other_root")).cases(doctor::APART, &[]),
+        Job::guest("detection/6.12", || with_companion(&Kernel::stock("6.12")?))
+            .cases(detection::CASES, &["no_memory_peers"]),
+        Job::guest("detection/6.1", || {
+            with_companion(&Kernel::stock_in(&Root::mixed()?, "6.1")?)
+        })
+        .cases(detection::CASES, &["memory_peers"])
+        .slow(),
+    ]
+}
+
+fn add_command(machine: &mut Machine) -> Result<()> {
+    let program = programs::build("nv-peer-mem", "nv-peer-mem")?;
+    machine
+        .built_program(guest::command::PATH, &program)
+        .map(drop)
+}
+
+/// The module loaded, behind the IOMMU, with the NIC on a PCIe switch and the GPU on `gpu_bus`.
+fn on_a_switch(gpu_bus: &str) -> Result<Machine> {
+    let mut machine = Machine::with_module(&Kernel::stock("6.12")?, Flavour::Portable)?;
+    let devices = [
+        "pcie-root-port,id=root,chassis=1,addr=0x10",
+        "pcie-root-port,id=other_root,chassis=2,addr=0x11",
+        "x3130-upstream,id=switch,bus=root",
+        "xio3130-downstream,id=nic_port,bus=switch,chassis=3",
+        "xio3130-downstream,id=gpu_port,bus=switch,chassis=4",
+        "pci-testdev,bus=nic_port",
+    ];
+    machine.qemu_args = devices
+        .iter()
+        .flat_map(|device| ["-device", device])
+        .map(Into::into)
+        .collect();
+    machine.gpu_options = vec![format!("bus={gpu_bus}")];
+    machine.iommu = true;
+    machine.timeout = Duration::from_secs(900);
+    for module in machine
+        .load
+        .iter_mut()
+        .filter(|module| module.starts_with("rdma_rxe"))
+    {
+        *module += " pci_parent=1";
+    }
+    machine.load.push("nv_peer_mem".into());
+    let libcuda = programs::build("cuda", "libcuda.so")?;
+    machine.built_program("/usr/lib/libcuda.so.1", &libcuda)?;
+    add_command(&mut machine)?;
+    Ok(machine)
+}
+
+fn with_companion(kernel: &Kernel) -> Result<Machine> {
+    let sim = Sim::build(kernel, &[])?;
+    let ours = module::build(kernel, Flavour::Portable, &sim.symvers(), &[])?.path;
+    let mut machine = Machine::simulated(kernel, &sim)?;
+    machine.module("nv_peer_mem", &ours)?;
+    machine.module(
+        "nv_peer_mem_alias",
+        &ours.with_file_name("nv_peer_mem_alias.ko"),
+    )?;
+    add_command(&mut machine)?;
+    Ok(machine)
+}
