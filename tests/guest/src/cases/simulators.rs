@@ -1,6 +1,7 @@
 //! Tests of the simulators, with NVIDIA's client: other tests trust what these show.
 
-use std::thread;
+use std::path::Path;
+use std::{fs, thread};
 
 use anyhow::{ensure, Context, Result};
 use nv_peer_mem_verbs::{Device, HostBuffer, Loopback, Operation};
@@ -24,6 +25,9 @@ pub const CASES: &[Case] = cases!("sim":
 );
 
 pub const VERBS_CASES: &[Case] = cases!("sim": rxe_moves_data_by_dma_address);
+
+/// For kernels that export `mm_kobj`.
+pub const SYSFS_CASES: &[Case] = cases!("sim": clients_appear_in_sysfs);
 
 const CLIENT: &str = "nvidia_peermem";
 const MIB: u64 = 1 << 20;
@@ -343,4 +347,15 @@ fn rxe_moves_data_by_dma_address() -> Result<()> {
         "{after:?}"
     );
     Ok(kernel::rmmod(CLIENT)?)
+}
+
+fn clients_appear_in_sysfs() -> Result<()> {
+    let peers = Path::new("/sys/kernel/mm/memory_peers");
+    with_client(&[], |_, _| {
+        let version = fs::read_to_string("/sys/module/nvidia_peermem/version")?;
+        ensure!(fs::read_to_string(peers.join("nv_mem/version"))? == version);
+        Ok(())
+    })?;
+    ensure!(!peers.exists(), "the directory outlived the last client");
+    Ok(())
 }
