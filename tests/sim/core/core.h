@@ -11,6 +11,7 @@
 #include <linux/kref.h>
 #include <linux/miscdevice.h>
 #include <linux/mutex.h>
+#include <linux/sched.h>
 #include <linux/sched/clock.h>
 #include <linux/xarray.h>
 
@@ -101,12 +102,24 @@ static inline const struct generation *current_generation(void)
 	}
 }
 
+/* How long this task has run, give or take a constant: it stands still while others run. */
+static inline u64 task_clock(void)
+{
+	unsigned long flags;
+	u64 ns;
+
+	local_irq_save(flags);
+	ns = current->se.sum_exec_runtime + local_clock() - current->se.exec_start;
+	local_irq_restore(flags);
+	return ns;
+}
+
 /* Runs @statement, a call into a client, and books its time. */
 #define timed(ns, call, statement) do {		\
-	u64 __elapsed = sched_clock();		\
+	u64 __elapsed = task_clock();		\
 						\
 	statement;				\
-	__elapsed = sched_clock() - __elapsed;	\
+	__elapsed = task_clock() - __elapsed;	\
 	(ns)[NVSIM_CALL_##call] += __elapsed;	\
 	nvsim_count(client_ns, __elapsed);	\
 } while (0)
