@@ -53,9 +53,11 @@ pub fn test(
 
     watchdog.step("registering GPU memory");
     let before = Status::read(&Root::host()).ok();
+    let start = Instant::now();
     // SAFETY: the range is GPU memory, which holds no Rust value.
     let region =
         unsafe { nic.register(gpu.address, gpu.len) }.map_err(|error| refusal(gpu, &error))?;
+    let registering = start.elapsed();
     passed("register", served_by(gpu, before));
 
     let cases = Case::all(max);
@@ -85,6 +87,13 @@ pub fn test(
     let [host_write, host_read] = baseline;
     passed("speed", format!("write {write:.2} Gb/s (host memory {host_write:.2}), read {read:.2} Gb/s (host memory {host_read:.2})"));
     watchdog.step("deregistering GPU memory");
+    let start = Instant::now();
+    drop(region);
+    let (deregistering, bytes) = (start.elapsed(), size(gpu.len as u64));
+    passed(
+        "cost",
+        format!("ibv_reg_mr {registering:.1?}, ibv_dereg_mr {deregistering:.1?} for {bytes}"),
+    );
     Ok(())
 }
 

@@ -37,6 +37,7 @@ fn passes_up_to_64_mib() -> Result<()> {
             "write    20 sizes from 1 B to 64 MiB",
             "read     20 sizes from 1 B to 64 MiB",
             "Gb/s (host memory ",
+            "cost     ibv_reg_mr ",
             "1 of 1 GPU passed",
         ],
     )?;
