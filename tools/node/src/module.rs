@@ -188,7 +188,7 @@ pub fn explain(reason: &str) -> Explanation {
     const DRIVER_LOG: &str = "look for NVRM lines in `dmesg`";
     let (cause, fix) = match reason {
         "bad_range" => (
-            "the range was empty, longer than 2 TiB or at the end of the address space",
+            "the range was empty or at the end of the address space",
             "correct the address and length that the program passes to ibv_reg_mr",
         ),
         "no_memory" => ("the kernel was out of memory", "free host memory, or raise the job's memory limit"),

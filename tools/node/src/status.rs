@@ -109,7 +109,7 @@ impl Display for Report {
         match self.processes.as_deref() {
             None => writeln!(
                 f,
-                "\nRun as root to see regions by process and recent failures."
+                "\nRun as root, with CAP_SYS_ADMIN, to see regions by process and recent failures."
             )?,
             Some([]) => {}
             Some(processes) => {

@@ -87,8 +87,8 @@ fn real_modules() -> Result<()> {
     check(
         "symbols",
         &[
-            &format!("matches {dir}/nvidia.ko"),
-            &format!("matches {dir}/ib_peer_mem.ko"),
+            &format!("{dir}/nvidia.ko"),
+            &format!("{dir}/ib_peer_mem.ko"),
         ],
     )?;
     check("driver", &["ok: open NVIDIA driver"])?;

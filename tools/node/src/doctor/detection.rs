@@ -85,7 +85,7 @@ pub fn check(node: &Node, out: &mut Findings) -> Result<()> {
     if !missing.is_empty() {
         out.warn(
             format!("missed by {missing}, which then use dma-buf, copy through the host or refuse to start"),
-            format!("run `modprobe {OURS}_alias`, which provides /sys/module/{PEERMEM}"),
+            format!("run `modprobe {OURS}_alias`, which provides /sys/module/{PEERMEM}, and keep COMPANION=yes in /etc/infiniband/{OURS}.conf"),
         );
     }
     // Nothing on the node can change this, so it is no alarm.

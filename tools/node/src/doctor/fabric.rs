@@ -63,11 +63,9 @@ pub fn topology(node: &Node, out: &mut Findings) -> Result<()> {
 }
 
 pub fn acs(node: &Node, out: &mut Findings) -> Result<()> {
-    let pairs = likely(node)?;
-    if node.grace {
-        out.ok("on Grace, peer traffic passes through the CPU whatever ACS says");
-        return Ok(());
-    }
+    let mut pairs = likely(node)?;
+    // Grace sends all other traffic through the CPU in any case.
+    pairs.retain(|pair| !node.grace || pair.route.distance <= Distance::Switches);
     let mut bridges: BTreeMap<_, Vec<_>> = BTreeMap::new();
     for pair in &pairs {
         pair.route
@@ -75,7 +73,7 @@ pub fn acs(node: &Node, out: &mut Findings) -> Result<()> {
             .for_each(|bridge| bridges.entry(bridge).or_default().push(pair));
     }
     ensure!(
-        !(bridges.is_empty() && node.virtual_machine),
+        pairs.is_empty() || !bridges.is_empty() || !node.virtual_machine,
         Needs(
             "the host's PCIe bridges, which this virtual machine hides",
             "topology"

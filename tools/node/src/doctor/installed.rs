@@ -112,11 +112,7 @@ impl Installed {
 }
 
 pub fn rebuild(release: &str) -> String {
-    let version = env!("CARGO_PKG_VERSION");
-    format!(
-        "rebuild with `dkms build --force {OURS}/{version} -k {release}` and the same `dkms install`, \
-         or with `make install KVER={release}`"
-    )
+    format!("run `nv-peer-mem rebuild --kernel {release}`, or without DKMS `make install KVER={release}`")
 }
 
 pub fn symbols(node: &Node, out: &mut Findings) -> Result<()> {

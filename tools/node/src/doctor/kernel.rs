@@ -153,7 +153,7 @@ pub fn secure_boot(node: &Node, out: &mut Findings) -> Result<()> {
     match node.installed.ours() {
 Ok(Some(file)) if !file.signed => out.fail(
             format!("{} is unsigned and {source} requires signatures, so the kernel refuses it", file.path.display()),
-            format!("rebuild with DKMS 3 or sign it with the kernel's sign-file, then {enrol}"),
+            format!("rebuild it with DKMS 3 or sign it with the kernel's sign-file, then {enrol}"),
         ),
         _ if node.is_loaded(OURS)? => out.ok(format!("{source} requires signatures, and the kernel accepted {OURS}")),
         _ => out.unknown(

@@ -106,7 +106,7 @@ fn a_changed_provider_shows_both_crcs() {
                 "0x00002222",
                 "0xdeadbeef",
                 "ib_uverbs.ko.zst",
-                "dkms",
+                "nv-peer-mem rebuild",
             ],
         );
 }
