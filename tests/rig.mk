@@ -3,7 +3,7 @@
 CARGO ?= cargo
 RIG = $(CARGO) run --quiet --package rig --
 
-.PHONY: demo test test-all lint
+.PHONY: demo test test-all test-races lint
 
 demo:
 	@echo 'Building the rig'
@@ -14,6 +14,9 @@ test:
 
 test-all:
 	@$(RIG) test --all
+
+test-races:
+	@$(RIG) test --all races/side_by_side
 
 lint:
 	@$(RIG) test lint/
