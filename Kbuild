@@ -5,6 +5,7 @@
 #   FLAVOUR      rfl or portable
 #   NV_P2P_H     the NVIDIA driver's nv-p2p.h
 #   PEER_MEM_H   the RDMA core's peer_mem.h
+#   CACHE_DIR    optional: where the portable flavour keeps Rust's `core` between builds
 
 RUSTC ?= rustc
 BINDGEN ?= bindgen
@@ -12,7 +13,9 @@ BINDGEN ?= bindgen
 export NVPM_VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' $(src)/Cargo.toml)
 export NVPM_BINDINGS := $(abspath $(obj)/bindings/generated.rs)
 
-obj-m := nv_peer_mem.o
+# The companion is installed as nv_peer_mem_alias.ko.
+obj-m := nv_peer_mem.o nvidia_peermem.o
+nvidia_peermem-y := bindings/nv_peer_mem_alias.o
 nv_peer_mem-y := bindings/shim.o
 ccflags-y := -DNVPM_VERSION='"$(NVPM_VERSION)"'
 
@@ -23,8 +26,7 @@ nvpm_lints := $(addprefix -Wclippy::,arithmetic_side_effects expect_used indexin
 
 ifeq ($(FLAVOUR),rfl)
 nv_peer_mem-y += src/rfl.o
-# Our arithmetic is explicit, and overflow checks would add panic calls to the iterators of `core`.
-rustflags-y := $(nvpm_lints) -Coverflow-checks=n
+rustflags-y := $(nvpm_lints)
 $(obj)/src/rfl.o: $(obj)/bindings/generated.rs $(src)/Cargo.toml
 else
 include $(src)/src/portable/Kbuild.include
@@ -37,9 +39,14 @@ quiet_cmd_nvpm_vendor = GEN     $@
 $(obj)/bindings/vendor.h: $(NV_P2P_H) $(PEER_MEM_H) FORCE
 	$(call if_changed,nvpm_vendor)
 
+# Debian 12 has bindgen 0.60, from before these two changed.
+nvpm_bindgen_help = $(shell $(BINDGEN) --help)
+nvpm_bindgen_flags = $(filter --size_t-is-usize,$(nvpm_bindgen_help)) \
+	$(if $(filter --formatter,$(nvpm_bindgen_help)),--formatter none,--no-rustfmt-bindings)
+
 quiet_cmd_nvpm_bindgen = BINDGEN $@
       cmd_nvpm_bindgen = $(BINDGEN) $< -o $@ --use-core --ctypes-prefix self::ffi \
-	--no-doc-comments --no-derive-debug --formatter none \
+	--no-doc-comments --no-derive-debug $(nvpm_bindgen_flags) \
 	--allowlist-function 'nvpm_.*|nvidia_p2p_.*|ib_(un)?register_peer_memory_client' \
 	--allowlist-var 'NVPM_.*' -- -nostdinc -std=gnu11 -I$(obj)/bindings
 

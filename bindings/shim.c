@@ -10,6 +10,7 @@
 
 #define pr_fmt(fmt) KBUILD_MODNAME ": " fmt
 
+#include <linux/capability.h>
 #include <linux/dma-mapping.h>
 #include <linux/jiffies.h>
 #include <linux/kthread.h>
@@ -27,6 +28,11 @@
 #include "shim.h"
 
 MODULE_VERSION(NVPM_VERSION);
+
+/* The companion imports this, and so cannot be loaded alone. */
+extern const char nv_peer_mem_version[];
+const char nv_peer_mem_version[] = NVPM_VERSION;
+EXPORT_SYMBOL(nv_peer_mem_version);
 
 static int persistent_api_support = 1;
 module_param(persistent_api_support, int, 0444);
@@ -90,6 +96,11 @@ u32 nvpm_current_process(u8 name[16])
 	/* A racing rename can only mix the two names. */
 	memcpy(name, current->comm, 16);
 	return current->tgid;
+}
+
+bool nvpm_is_admin(void)
+{
+	return capable(CAP_SYS_ADMIN);
 }
 
 u32 nvpm_cpu(void)

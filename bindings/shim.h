@@ -27,6 +27,7 @@ void nvpm_module_put(void);
 
 struct task_struct *nvpm_current(void);
 u32 nvpm_current_process(u8 name[16]);
+bool nvpm_is_admin(void);
 u32 nvpm_cpu(void);
 u64 nvpm_seconds(void);
 

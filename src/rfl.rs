@@ -8,6 +8,7 @@ mod peer;
 
 use core::{ops::DerefMut, ptr::NonNull};
 use kernel::{
+    alloc::flags,
     prelude::*,
     str::BStr,
     sync::{new_mutex, Arc, Mutex},
@@ -77,20 +78,18 @@ impl Memory for Linux {
         class: LockClass,
         value: T,
     ) -> Result<Arc<Mutex<T>>, NoMemory> {
+        // A user can make a region's state outlive the region, so it is charged to them.
+        let flags = flags::GFP_KERNEL_ACCOUNT;
         // Each use of `new_mutex!` is one class to lockdep.
         match class {
-            LockClass::Pins => Arc::pin_init(new_mutex!(value, "nv_peer_mem.pins"), GFP_KERNEL),
-            LockClass::Callback => {
-                Arc::pin_init(new_mutex!(value, "nv_peer_mem.callback"), GFP_KERNEL)
-            }
+            LockClass::Pins => Arc::pin_init(new_mutex!(value, "nv_peer_mem.pins"), flags),
+            LockClass::Callback => Arc::pin_init(new_mutex!(value, "nv_peer_mem.callback"), flags),
             LockClass::Watchlist => {
-                Arc::pin_init(new_mutex!(value, "nv_peer_mem.watchlist"), GFP_KERNEL)
+                Arc::pin_init(new_mutex!(value, "nv_peer_mem.watchlist"), flags)
             }
-            LockClass::Region => Arc::pin_init(new_mutex!(value, "nv_peer_mem.region"), GFP_KERNEL),
-            LockClass::Ledger => Arc::pin_init(new_mutex!(value, "nv_peer_mem.ledger"), GFP_KERNEL),
-            LockClass::Journal => {
-                Arc::pin_init(new_mutex!(value, "nv_peer_mem.journal"), GFP_KERNEL)
-            }
+            LockClass::Region => Arc::pin_init(new_mutex!(value, "nv_peer_mem.region"), flags),
+            LockClass::Ledger => Arc::pin_init(new_mutex!(value, "nv_peer_mem.ledger"), flags),
+            LockClass::Journal => Arc::pin_init(new_mutex!(value, "nv_peer_mem.journal"), flags),
         }
         .map_err(|_| NoMemory)
     }
@@ -100,7 +99,7 @@ impl Memory for Linux {
         len: usize,
         element: impl FnMut(usize) -> T,
     ) -> Result<KVVec<T>, NoMemory> {
-        let flags = GFP_KERNEL | kernel::alloc::flags::__GFP_NOWARN;
+        let flags = GFP_KERNEL | flags::__GFP_NOWARN;
         let mut array = KVVec::with_capacity(len, flags).map_err(|_| NoMemory)?;
         for value in (0..len).map(element) {
             array.push_within_capacity(value).map_err(|_| NoMemory)?;

@@ -5,7 +5,7 @@
 use super::{bindings as c, dma::Nic, module, Flavour, Linux};
 use crate::peer::{
     failure::{Errno, Failure, Refusal},
-    format::{Shape, Table},
+    format::{self, Shape, Table},
     platform::{Gpu, Level, PersistentPin, RevocablePin},
     range::Pages,
     slots::Key,
@@ -30,13 +30,19 @@ fn get(
     Ok(NonNull::new(table).ok_or(Failure::BAD_TABLE)?)
 }
 
-/// Calls one of the driver's put functions. They begin by allocating a stack, and if that fails
-/// they have done nothing.
-fn put(mut call: impl FnMut() -> c_int) -> Result<(), Errno> {
+/// Puts a revocable pin. The driver first allocates, and fails with nothing done if it cannot.
+///
+/// # Safety
+///
+/// No live pin but the one to be put has the address `table`. The driver follows the pointer only
+/// after finding it among those.
+unsafe fn put_revocable(start: u64, table: *mut c::nvidia_p2p_page_table) -> Result<(), Errno> {
     const TRIES: usize = 16;
 
+    // SAFETY: By the caller's promise.
+    let put = |_| Errno::check(unsafe { c::nvidia_p2p_put_pages(0, 0, start, table) });
     (0..TRIES)
-        .map(|_| Errno::check(call()))
+        .map(put)
         .find(|&result| result != Err(Errno::ENOMEM))
         .unwrap_or(Err(Errno::ENOMEM))
 }
@@ -106,11 +112,14 @@ impl PersistentPin<Nic> for Persistent {
 impl Drop for Persistent {
     fn drop(&mut self) {
         self.unmap();
-        // SAFETY: We own the pin, and `put` repeats only a call that did nothing.
-        let result = put(|| unsafe {
+        // A failed put may already have dropped the pin's reference to the GPU, so a second try
+        // could stop the GPU under its other users. A leak is the lesser harm.
+        //
+        // SAFETY: We own the pin.
+        let status = unsafe {
             c::nvidia_p2p_put_pages_persistent(self.pages.start(), self.table.as_ptr(), 0)
-        });
-        if let Err(errno) = result {
+        };
+        if let Err(errno) = Errno::check(status) {
             warn_of_leak(errno);
         }
     }
@@ -143,6 +152,8 @@ impl RevocablePin for Revocable {
     fn copy_addresses(&self, out: &mut [u64]) -> Result<(), Failure> {
         // SAFETY: By the type invariant the table is alive.
         unsafe { check(self.table, self.pages) }?;
+        // SAFETY: The table is alive.
+        format::allow_own_mapping(unsafe { (*self.table.as_ptr()).version })?;
         // SAFETY: The table is alive and has that many entries, as just checked.
         let pages =
             unsafe { slice::from_raw_parts((*self.table.as_ptr()).pages, self.pages.count()) };
@@ -154,9 +165,8 @@ impl RevocablePin for Revocable {
     }
 
     fn put(self) -> Result<(), Errno> {
-        // SAFETY: The driver follows the pointer only after finding it among its live pins, and by
-        // the type invariant no other pin of ours has that address.
-        put(|| unsafe { c::nvidia_p2p_put_pages(0, 0, self.pages.start(), self.table.as_ptr()) })
+        // SAFETY: By the type invariant no other pin of ours has that address.
+        unsafe { put_revocable(self.pages.start(), self.table.as_ptr()) }
     }
 }
 
@@ -177,10 +187,8 @@ unsafe extern "C" fn memory_freed(key: *mut c_void) {
 pub(super) fn wait_for_callbacks() {
     static NO_TABLE: u64 = 0;
 
-    // SAFETY: The driver only compares the pointer, and none of its tables has a static's address.
-    let _ = put(|| unsafe {
-        c::nvidia_p2p_put_pages(0, 0, 0, ptr::from_ref(&NO_TABLE).cast_mut().cast())
-    });
+    // SAFETY: No pin has a static's address.
+    let _ = unsafe { put_revocable(0, ptr::from_ref(&NO_TABLE).cast_mut().cast()) };
 }
 
 impl Gpu for Linux {
@@ -205,7 +213,7 @@ impl Gpu for Linux {
     fn pin_revocable(&self, pages: Pages, key: Key) -> Result<Revocable, Refusal> {
         let data = ptr::without_provenance_mut(key.0);
         // SAFETY: `out` is writable, and the driver checks the range. The core holds a module
-        // reference for as long as the callback can come.
+        // reference until the callback has come or the driver has accepted a put.
         let table = get(|out| unsafe {
             c::nvidia_p2p_get_pages(
                 0,

@@ -60,10 +60,16 @@ impl Drop for Directory {
 /// Only procfs calls this, for a file of a [`Directory`].
 unsafe extern "C" fn show<const FILE: usize>(file: *mut c::seq_file, _: *mut c_void) -> c_int {
     // SAFETY: `Module` drops the directory before it frees the driver.
-    let (Some(driver), Some(&(_, _, report))) = (unsafe { module::driver() }, FILES.get(FILE))
+    let (Some(driver), Some(&(_, mode, report))) = (unsafe { module::driver() }, FILES.get(FILE))
     else {
         return Errno::ENODEV.status();
     };
+    // Root in a container owns the file too, but must not see the host's processes.
+    //
+    // SAFETY: There is no precondition.
+    if mode == ROOT && !unsafe { c::nvpm_is_admin() } {
+        return Errno::EACCES.status();
+    }
     driver.report(report, &mut |line| {
         let text = line.as_bytes();
         // SAFETY: `file` is valid during this call, and `text` is readable.

@@ -8,6 +8,11 @@ use super::{
     runs::{merge, Run},
 };
 
+/// Unlike `Iterator::count`, this has no overflow check that could panic.
+fn count(runs: impl Iterator<Item = Run>) -> usize {
+    runs.fold(0, |count, _| count.wrapping_add(1))
+}
+
 /// A scatterlist. It holds copies of the addresses, so it may outlive their mapping.
 pub(super) struct Scatter<P: Platform> {
     pub(super) list: P::List,
@@ -16,7 +21,7 @@ pub(super) struct Scatter<P: Platform> {
 
 impl<P: Platform> Scatter<P> {
     fn new(platform: &P, runs: impl Iterator<Item = Run> + Clone) -> Result<Self, Failure> {
-        let len = runs.clone().count();
+        let len = count(runs.clone());
         Ok(Self {
             list: platform.list(len, runs)?,
             // There is at most one for each page, and `Pages` has fewer than 2^26.
@@ -45,7 +50,7 @@ impl<P: Platform> Backing<P> {
             Self::Pinned(pin) => Scatter::new(platform, merge(pin.map(nic)?)),
             Self::Copied { physical, windows } => {
                 let runs = merge(physical);
-                let windows = windows.insert(platform.array(runs.clone().count(), |_| None)?);
+                let windows = windows.insert(platform.array(count(runs.clone()), |_| None)?);
                 for (window, run) in windows.iter_mut().zip(runs) {
                     *window = Some(platform.map_window(nic, run).map_err(Failure::from_map)?);
                 }

@@ -108,7 +108,7 @@ impl<P: Platform> Driver<P> {
         owner: Process,
         module: &P::ModuleRef,
     ) -> Result<Kind<P>, Refusal> {
-        let pages = request.pages().ok_or(Failure::BAD_RANGE)?;
+        let pages = request.pages()?;
         Ok(match client {
             Client::Persistent => {
                 let _pins = self.lock_pins_if_revoking();

@@ -17,6 +17,7 @@ impl Errno {
 
     pub const EIO: Self = Self(5);
     pub const ENOMEM: Self = Self(12);
+    pub const EACCES: Self = Self(13);
     pub const EFAULT: Self = Self(14);
     pub const EBUSY: Self = Self(16);
     pub const ENODEV: Self = Self(19);
@@ -99,7 +100,7 @@ impl Reason {
     /// The cause and the next step, for the log. A race with a free is only counted.
     pub fn advice(self) -> Option<&'static str> {
         Some(match self {
-            Self::BadRange => "the range is empty, over 2 TiB or wraps; fix the application",
+            Self::BadRange => "the range is empty or wraps around; fix the application",
             Self::NoMemory => "the kernel is out of memory; free some and retry",
             Self::Bar1Full => "no room in the GPU's BAR1; register less at once or enlarge BAR1",
             Self::Unsupported => {
@@ -131,6 +132,7 @@ pub struct Failure {
 impl Failure {
     pub const BAD_RANGE: Self = Self::new(Reason::BadRange, Errno::EINVAL);
     pub const NO_MEMORY: Self = Self::new(Reason::NoMemory, Errno::ENOMEM);
+    pub const UNSUPPORTED: Self = Self::new(Reason::Unsupported, Errno::EOPNOTSUPP);
     pub const BAD_TABLE: Self = Self::new(Reason::BadTable, Errno::EPROTO);
     pub const NOT_PCI: Self = Self::new(Reason::NotPci, Errno::EOPNOTSUPP);
     pub const FREED: Self = Self::new(Reason::Freed, Errno::EFAULT);

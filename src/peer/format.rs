@@ -42,3 +42,15 @@ impl Table {
         }
     }
 }
+
+/// Checks that the driver which made a page table of this version leaves the mapping of its
+/// addresses to us.
+///
+/// From 580 on it checks the PCI topology when it maps, which our own mapping would bypass. Nor
+/// does it still refuse persistent pins for MIG or vGPU, the cases that our mapping is for.
+pub fn allow_own_mapping(version: u32) -> Result<(), Failure> {
+    match version {
+        ..0x2_0000 => Ok(()),
+        _ => Err(Failure::UNSUPPORTED),
+    }
+}

@@ -131,6 +131,9 @@ pub trait PersistentPin<Nic>: Send + Unpin {
 /// nothing.
 ///
 /// The core keeps it under a lock that the callback takes, and the callback drops it there.
+///
+/// No type can express the conditions below, so implementations trust the core to keep them. They
+/// are met in [`revoke`](super::revoke) alone, and the host tests check them in every interleaving.
 pub trait RevocablePin: Send + Unpin {
     /// Copies the physical address of each page to `out`. The caller keeps the callback from
     /// returning meanwhile.

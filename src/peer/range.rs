@@ -2,11 +2,13 @@
 
 //! Address ranges, checked once.
 
+use super::failure::{Failure, Refusal};
+
 /// The size of a GPU page as the driver's peer interface sees it.
 pub const PAGE_SIZE: u64 = 64 << 10;
 
 /// The longest range that is passed to the driver, which allocates in proportion to the length
-/// before it looks at the address.
+/// before it looks at the address. No GPU is that large, but another client's memory may be.
 pub const MAX_LENGTH: u64 = 2 << 40;
 
 /// A range as the application gave it.
@@ -26,18 +28,17 @@ pub struct Pages {
 }
 
 impl Request {
-    /// The fewest pages that cover the range, unless it is empty, too long or wraps.
-    pub fn pages(self) -> Option<Pages> {
-        if !(1..=MAX_LENGTH).contains(&self.length) {
-            return None;
-        }
+    /// The fewest pages that cover the range.
+    pub fn pages(self) -> Result<Pages, Refusal> {
         let start = self.address & !(PAGE_SIZE - 1);
-        let end = self
-            .address
-            .checked_add(self.length)?
-            .checked_next_multiple_of(PAGE_SIZE)?;
-        let bytes = end.checked_sub(start)?;
-        Some(Pages { start, bytes })
+        let bytes = (self.address.checked_add(self.length))
+            .and_then(|end| end.checked_next_multiple_of(PAGE_SIZE)?.checked_sub(start))
+            .filter(|_| self.length != 0)
+            .ok_or(Failure::BAD_RANGE)?;
+        if self.length > MAX_LENGTH {
+            return Err(Refusal::Declined);
+        }
+        Ok(Pages { start, bytes })
     }
 }
 

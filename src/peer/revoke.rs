@@ -13,8 +13,8 @@
 //! It runs under the GPU driver's lock and needs the RDMA core's, while registration takes the two
 //! in the other order. It therefore invalidates only a region that is `Mapped`. Mapping is the last
 //! driver call that the RDMA core makes under that region's lock: `unmap` takes no driver lock, and
-//! pins are put only when the region is dropped, which the core does with no lock held unless it is
-//! inside our own call to it.
+//! pins are put only when the region is dropped, which the core does with no lock held or inside our
+//! own call to it. (One error path of the core never unlocks at all; see `docs/safety.md`.)
 //!
 //! # Races that are allowed
 //!

@@ -4,7 +4,7 @@
 
 use nv_peer_mem_core::peer::{
     failure::{Errno, Failure, Reason, Refusal},
-    format::{Shape, Table},
+    format::{allow_own_mapping, Shape, Table},
 };
 
 #[test]
@@ -76,4 +76,10 @@ fn a_table_of_another_page_size_or_length_is_refused() {
             Err(Failure::BAD_TABLE)
         );
     }
+}
+
+#[test]
+fn we_never_map_behind_a_driver_that_checks_the_topology() {
+    assert_eq!(allow_own_mapping(0x1_0002), Ok(()));
+    assert_eq!(allow_own_mapping(0x2_0000), Err(Failure::UNSUPPORTED));
 }

@@ -213,3 +213,25 @@ fn unmapping_does_not_wait_for_release() {
         assert_eq!(node.counter("revocations"), 0);
     });
 }
+
+#[test]
+fn a_failed_map_leaves_no_mapping() {
+    run_all(&Protocol::ALL, |node| {
+        let mut region = node.driver.acquire(node.client, BUFFER).unwrap();
+        node.world.facts().fail_in = Some(2);
+        assert_eq!(region.map(Some(&Nic(9))).err(), Some(Errno::ENOMEM));
+        assert_eq!(node.world.facts().gpu.mappings(), 0);
+    });
+}
+
+#[test]
+fn deregistration_returns_revoked_memory_without_waiting_for_the_worker() {
+    run(Protocol::Tripwire, Generation::G3, |node| {
+        node.world.facts().worker_is_stalled = true;
+        let mr = node.register(BUFFER).unwrap();
+        node.free();
+        assert_eq!(node.world.facts().gpu.pins(), 1);
+        node.deregister(&mr);
+        assert_eq!(node.world.facts().gpu.pins(), 0);
+    });
+}

@@ -4,6 +4,7 @@
 
 use fastrand::Rng;
 use nv_peer_mem_core::peer::{
+    failure::{Failure, Refusal},
     range::Request,
     runs::{merge, Run},
 };
@@ -29,11 +30,14 @@ fn rounding_agrees_with_wide_arithmetic() {
         let (address, length) = (edgy(&mut rng), edgy(&mut rng));
         let first = u128::from(address) / 65_536;
         let end = (u128::from(address) + u128::from(length)).div_ceil(65_536);
-        let valid = length != 0 && length <= 1 << 41 && end < 1 << 48;
+        let refusal = match length == 0 || end >= 1 << 48 {
+            true => Some(Failure::BAD_RANGE.into()),
+            false => (length > 1 << 41).then_some(Refusal::Declined),
+        };
 
         let request = Request { address, length };
-        assert_eq!(request.pages().is_some(), valid, "{request:x?}");
-        if let Some(pages) = request.pages() {
+        assert_eq!(request.pages().err(), refusal, "{request:x?}");
+        if let Ok(pages) = request.pages() {
             accepted += 1;
             assert_eq!(u128::from(pages.start()), first * 65_536, "{request:x?}");
             assert_eq!(pages.count() as u128, end - first, "{request:x?}");

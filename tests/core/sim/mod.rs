@@ -1,6 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0-only OR BSD-2-Clause
 
 //! A simulated node for the real core. It panics on any misuse, and on any leak at the end.
+//!
+//! A panic in a destructor aborts the test program. `--nocapture` then shows the first one.
 
 pub mod gpu;
 pub mod locks;
@@ -47,6 +49,7 @@ pub struct Facts {
     pub allocations: usize,
     pub module_references: usize,
     pub unloading: bool,
+    pub worker_is_stalled: bool,
     pub debug: bool,
     pub seconds: u64,
     pub cpu: usize,

@@ -146,6 +146,9 @@ impl Host for Sim {
 
     fn wake_worker(&self) {
         assert!(self.0.facts().module_references > 0, "the worker is gone");
+        if self.0.facts().worker_is_stalled {
+            return;
+        }
         let worker = spawn(|| node().driver.run_deferred());
         node().workers.borrow_mut().push(worker);
     }
