@@ -140,8 +140,10 @@ impl Job {
                 break;
             }
         }
-        for (name, _) in cases {
-            record(tally, &name, || Err(anyhow!("it has no guest")));
+        if cases.len() > 0 {
+            println!("FAIL  the other {} cases of {}", cases.len(), self.name);
+            let mut tally = tally.lock().unwrap_or_else(PoisonError::into_inner);
+            tally.failed.extend(cases.map(|(name, _)| name));
         }
     }
 }

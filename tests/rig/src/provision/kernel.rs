@@ -194,15 +194,13 @@ fn fetch(root: &Root, series: &str, dir: &Path) -> Result<()> {
         .find_map(|line| line.strip_prefix("Version: "))
         .context("apt shows no version of the kernel headers")?;
 
-    // Newer kernels come in two packages.
+    // Newer kernels come in three packages.
     let modules = format!("linux-modules-{release}");
     if names(&modules)?.is_empty() {
         root.unpack(&[&format!("linux-image-{release}-unsigned")], dir)?;
     } else {
-        root.unpack(
-            &[&modules, &format!("linux-binary-unsigned-{release}")],
-            dir,
-        )?;
+        let [base, image] = ["base", "binary-unsigned"].map(|p| format!("linux-{p}-{release}"));
+        root.unpack(&[&base, &image, &modules], dir)?;
     }
     if dir.join("usr/lib/modules").exists() {
         std::os::unix::fs::symlink("usr/lib", dir.join("lib"))?;

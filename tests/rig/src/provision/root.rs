@@ -74,6 +74,11 @@ impl Root {
         })
     }
 
+    /// The installation that already lies at `path`, such as a copy of another root.
+    pub fn at(path: PathBuf) -> Self {
+        Self { path }
+    }
+
     /// Where the root's file `inside` lies on the host.
     pub fn file(&self, inside: impl AsRef<Path>) -> PathBuf {
         let inside = inside.as_ref();

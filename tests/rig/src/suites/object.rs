@@ -71,18 +71,14 @@ fn no_gpl_only_import() -> Result<()> {
     Ok(())
 }
 
-/// Its allocator shows as an import; its locks are inlined down to the C functions.
+/// The crate's allocator and locks are inlined down to helpers that only it calls.
 fn uses_the_kernel_crate() -> Result<()> {
     let (kernel, module) = built(Flavour::Rfl)?;
     let imports = imports(&kernel, &module)?;
-    let from_crate = |name: &&String| name.starts_with("_R") && name.contains("6kernel");
-    ensure!(
-        imports
-            .iter()
-            .filter(from_crate)
-            .any(|name| name.contains("5alloc")),
-        "nothing comes from kernel::alloc: {imports:?}"
-    );
+    for helper in ["rust_helper_krealloc", "rust_helper___mutex_init"] {
+        let used = imports.iter().any(|name| name.starts_with(helper));
+        ensure!(used, "{helper} is not among {imports:?}");
+    }
     Ok(())
 }
 
