@@ -26,6 +26,10 @@ enum Command {
     Status(nv_peer_mem_node::status::Args),
     /// Move data between each GPU and a NIC, and compare every byte
     Selftest(nv_peer_mem_selftest::Args),
+    /// Load or unload the module and its companion, as the service does
+    Service(nv_peer_mem_service::service::Args),
+    /// Build the module with DKMS for each kernel where it is missing or out of date
+    Rebuild(nv_peer_mem_service::rebuild::Args),
     /// Print Module.symvers lines for modules, or for a kernel's GPU driver and RDMA core
     Symvers(nv_peer_mem_build::symvers::Args),
     /// Check that a built module can load on a kernel
@@ -47,6 +51,8 @@ fn run(command: Command) -> anyhow::Result<ExitCode> {
         Command::Topo(args) => nv_peer_mem_node::topo::run(args),
         Command::Status(args) => nv_peer_mem_node::status::run(args),
         Command::Selftest(args) => nv_peer_mem_selftest::run(args),
+        Command::Service(args) => nv_peer_mem_service::service::run(args),
+        Command::Rebuild(args) => nv_peer_mem_service::rebuild::run(args),
         Command::Symvers(args) => nv_peer_mem_build::symvers::run(args),
         Command::Verify(args) => nv_peer_mem_build::verify::run(args),
         Command::Build(args) => nv_peer_mem_build::build::run(args),
