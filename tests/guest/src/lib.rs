@@ -1,5 +1,6 @@
 //! What runs inside the rig's guests: their init, helpers for tests, and the test cases.
 
+pub mod bench;
 mod case;
 pub mod channel;
 pub mod command;
@@ -9,6 +10,7 @@ pub mod kernel;
 pub mod module;
 pub mod pattern;
 pub mod perftest;
+pub mod races;
 pub mod setup;
 pub mod sim;
 
@@ -21,6 +23,8 @@ pub mod cases {
     pub mod selftest;
     pub mod freeing;
     pub mod loading;
+    pub mod matrix;
+    pub mod packages;
     pub mod refusals;
     pub mod story;
     pub mod traffic;
@@ -33,6 +37,8 @@ pub use case::{argument, Case};
 pub const GROUPS: &[&[Case]] = &[
     // One group a line.
     setup::CASES,
+    bench::CASES,
+    races::CASES,
     cases::faults::CASES,
     cases::detection::CASES,
     cases::doctor::APART,
@@ -42,6 +48,8 @@ pub const GROUPS: &[&[Case]] = &[
     cases::loading::CASES,
     cases::loading::IDENTITY,
     cases::loading::PROPRIETARY,
+    cases::matrix::CASES,
+    cases::packages::CASES,
     cases::refusals::CASES,
     cases::refusals::OF_ONE_MODE,
     cases::story::CASES,

@@ -11,7 +11,10 @@ mod suites {
     pub mod command;
     pub mod harness;
     pub mod host;
+    pub mod layout;
+    pub mod matrix;
     pub mod object;
+    pub mod races;
     pub mod verbs;
     pub mod simulators;
 }
@@ -20,11 +23,14 @@ mod suites {
 const SUITES: &[fn() -> Vec<Job>] = &[
     // One suite a line.
     suites::verbs::jobs,
+    suites::races::jobs,
     suites::object::jobs,
+    suites::layout::jobs,
     suites::host::jobs,
     suites::harness::jobs,
     suites::command::jobs,
     suites::simulators::jobs,
+    suites::matrix::jobs,
     suites::packages::jobs,
 ];
 
