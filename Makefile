@@ -11,6 +11,7 @@ option = $(if $2,--$1=$(call quote,$2))
 ROOT =
 TOOL =
 BUILD_DIR = build
+CACHE_DIR =
 
 kdir_release = $(shell cut -sd'"' -f2 $(call quote,$(KDIR)/include/generated/utsrelease.h) 2>/dev/null)
 KVER ?= $(or $(if $(KDIR),$(kdir_release)),$(shell uname -r))
@@ -37,7 +38,7 @@ all: tool
 	@$(tool) build $(target_options) $(call option,build-dir,$(BUILD_DIR)) \
 		$(call option,flavour,$(FLAVOUR)) $(call option,nv-p2p-h,$(NV_P2P_H)) \
 		$(call option,ofa-kernel,$(OFA_KERNEL)) $(call option,ofa-dir,$(OFA_DIR)) \
-		$(call option,ofa-arch,$(OFA_ARCH)) -- $(MAKE_PARAMS)
+		$(call option,ofa-arch,$(OFA_ARCH)) $(call option,cache-dir,$(CACHE_DIR)) -- $(MAKE_PARAMS)
 
 tool:
 ifeq ($(TOOL),)

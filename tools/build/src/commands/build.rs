@@ -21,6 +21,9 @@ use crate::missing::{Found, Missing, Report};
 /// What a build yields, in the order of loading.
 const MODULES: [&str; 2] = ["nv_peer_mem.ko", "nv_peer_mem_alias.ko"];
 
+/// Kbuild's names for them. The companion is renamed so that it never hides NVIDIA's file.
+const BUILT_AS: [&str; 2] = ["nv_peer_mem.ko", "nvidia_peermem.ko"];
+
 /// The directory below the build directory that holds everything else.
 const WORK: &str = "nv_peer_mem.work";
 
@@ -54,6 +57,10 @@ pub struct Args {
     #[arg(long, value_name = "DIR", default_value = "build")]
     build_dir: PathBuf,
 
+    /// Where to keep Rust's `core` between builds [default: in the build directory]
+    #[arg(long, value_name = "DIR")]
+    cache_dir: Option<PathBuf>,
+
     /// Further arguments for Kbuild
     #[arg(last = true, value_name = "MAKE_PARAMS")]
     make_params: Vec<OsString>,
@@ -69,6 +76,7 @@ struct Build {
     peer_mem_h: PathBuf,
     bindgen: PathBuf,
     out: PathBuf,
+    cache: PathBuf,
     make_params: Vec<OsString>,
 }
 
@@ -149,6 +157,11 @@ fn discover(args: Args, out: PathBuf) -> Result<(Build, Result<Recipe, String>, 
 
     let elsewhere = "set BUILD_DIR to a directory with a plain name";
     let out_usable = report.note(kbuild::usable(&out, elsewhere));
+    let mut cache = out.join(WORK);
+    if let Some(chosen) = args.cache_dir {
+        cache = std::path::absolute(chosen)?;
+        report.note(kbuild::usable(&cache, "set CACHE_DIR to a plain path"));
+    }
     if let Some(kernel) = &kernel {
         let usable = report.note(kbuild::usable(&kernel.dir, "move it to a plain path"));
         if usable.and(out_usable).is_some() {
@@ -174,6 +187,7 @@ fn discover(args: Args, out: PathBuf) -> Result<(Build, Result<Recipe, String>, 
             peer_mem_h: peer_mem_h?,
             bindgen: bindgen?,
             out,
+            cache,
             make_params: args.make_params,
         };
         Some((build, rfl, portable))
@@ -284,6 +298,7 @@ impl Build {
             assign("NV_P2P_H", nv_p2p_h),
             assign("PEER_MEM_H", peer_mem_h),
             assign("KBUILD_EXTRA_SYMBOLS", &symvers),
+            assign("CACHE_DIR", &self.cache),
             assign("RUSTC", &recipe.rustc.program),
             assign("BINDGEN", &self.bindgen),
         ]);
@@ -306,7 +321,7 @@ impl Build {
     fn finish(&self, recipe: &Recipe) -> Result<ExitCode> {
         let status = self.make(recipe)?.status().context("cannot run make")?;
         ensure!(status.success(), "Kbuild failed; its messages are above");
-        let built = MODULES.map(|name| self.dir(recipe).join(name));
+        let built = BUILT_AS.map(|name| self.dir(recipe).join(name));
         let release = &self.target.release;
         verify::loadable(&built, release, &self.kernel, &self.driver, &self.core)?;
         for (name, file) in MODULES.iter().zip(built) {

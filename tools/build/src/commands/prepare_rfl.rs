@@ -19,7 +19,7 @@ use crate::kbuild::{self, assign};
 use crate::missing::{place, Distro, Found, Missing, Report};
 
 /// Holds one prepared tree for each release.
-const STORE: &str = "/var/cache/nv-peer-mem";
+const STORE: &str = "/var/cache/nv_peer_mem/rfl";
 
 const METADATA: &str = "rust/libkernel.rmeta";
 

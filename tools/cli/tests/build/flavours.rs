@@ -71,13 +71,13 @@ fn missing_metadata_comes_with_the_command_that_supplies_it() {
     unprepared.fails(&["apt install linux-source-6.8="]);
 
     // A prepared tree serves only the build of the kernel that it was made from.
-    let prepared = "var/cache/nv-peer-mem/$K";
+    let prepared = "var/cache/nv_peer_mem/rfl/$K";
     system.write(&format!("{prepared}/rust/libkernel.rmeta"), "");
     for file in [
         "Makefile",
         "Module.symvers",
         "nv_peer_mem.ko",
-        "nv_peer_mem_alias.ko",
+        "nvidia_peermem.ko",
     ] {
         let [from, to] = [KDIR, prepared].map(|dir| system.path(dir).join(file));
         std::fs::copy(from, to).unwrap();

@@ -29,7 +29,7 @@ pub const KDIR: &str = "usr/src/linux-headers-$K";
 const KBUILD: &str = "\
 probe.o:\n\t@test ! -e no-cc || { echo '/bin/sh: 1: gcc-13: not found'; exit 127; }\n\
 modules:\n\t@test ! -e no-$(FLAVOUR) || { echo 'error[E0432]: unresolved import'; exit 1; }\n\
-\t@cp nv_peer_mem.ko nv_peer_mem_alias.ko $(M)\n\
+\t@cp nv_peer_mem.ko nvidia_peermem.ko $(M)\n\
 \t@cat $(NV_P2P_H) $(PEER_MEM_H) $(KBUILD_EXTRA_SYMBOLS)\n\
 \t@echo Kbuild: $(FLAVOUR) in $(CURDIR) $(EXTRA) $(CROSS_COMPILE) $(ARCH)\n";
 
@@ -82,7 +82,7 @@ impl System {
         system.link("lib/modules/$K/build", &format!("/{KDIR}"));
         system.yields(&client(K));
         let alias = Fixture::new("nvidia_peermem", "Dual BSD/GPL", K);
-        system.module(&format!("{KDIR}/nv_peer_mem_alias.ko"), &alias);
+        system.module(&format!("{KDIR}/nvidia_peermem.ko"), &alias);
 
         system.module(DRIVER, &driver("Dual MIT/GPL"));
         system.nv_source(NV_SOURCE);
