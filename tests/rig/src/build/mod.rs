@@ -1,5 +1,7 @@
 //! Building what goes into a guest.
 
+mod cross;
+pub mod installed;
 pub mod module;
 pub mod programs;
 pub mod sim;

@@ -1,17 +1,19 @@
 //! Building `nv_peer_mem.ko`.
 
 use std::fmt;
-use std::fs::File;
 use std::path::{Path, PathBuf};
-use std::time::SystemTime;
 
 use anyhow::Result;
 
-use crate::process::Run;
+use super::installed::Installed;
+use crate::process::{jobs, Run};
 use crate::{cache, files, Kernel, Nvidia};
 
 /// What a build of the module reads from the checkout.
-const SOURCES: &[&str] = &["Cargo.toml", "Kbuild", "src", "bindings"];
+const SOURCES: &[&str] = &["Cargo.toml", "Kbuild", "Makefile", "src", "bindings"];
+
+/// The part of `nv-peer-mem` that `make` runs.
+const TOOL: [&str; 2] = ["tools/build/src", "tools/kmod/src"];
 
 #[derive(Clone, Copy, Debug, Hash, PartialEq, Eq)]
 pub enum Flavour {
@@ -51,11 +53,11 @@ pub struct Module {
     pub path: PathBuf,
     /// All that the build printed.
     pub log: String,
-    /// The build directory. A build of other sources for the same kernel reuses it.
+    /// The build directory.
     pub tree: PathBuf,
 }
 
-/// Builds the module against the providers whose exports are in `symvers`. `variables` go to
+/// Builds the module against the simulators that `symvers` lies beside. `variables` go to
 /// `make`, as in `CLIPPY=1`. Equal inputs are built once.
 pub fn build(
     kernel: &Kernel,
@@ -63,40 +65,56 @@ pub fn build(
     symvers: &Path,
     variables: &[&str],
 ) -> Result<Module> {
-    let nvidia = Nvidia::open()?;
+    build_edited(kernel, flavour, symvers, variables, |_| Ok(()))
+}
+
+/// As [`build`], after `edit` has changed the copy of the sources in the directory that it is given.
+pub fn build_edited(
+    kernel: &Kernel,
+    flavour: Flavour,
+    symvers: &Path,
+    variables: &[&str],
+    edit: impl FnOnce(&Path) -> Result<()>,
+) -> Result<Module> {
+    let installed = Installed::simulated(symvers.parent().unwrap_or(symvers), Nvidia::open()?);
+    build_against(kernel, flavour, &installed, variables, edit)
+}
+
+/// Builds as a user does: `make` discovers what is `installed`, and checks the result against it.
+pub fn build_against(
+    kernel: &Kernel,
+    flavour: Flavour,
+    installed: &Installed,
+    variables: &[&str],
+    edit: impl FnOnce(&Path) -> Result<()>,
+) -> Result<Module> {
     let label = format!("{flavour}-{}", kernel.name);
-    let tree = format!("module-{label}-{}", cache::key((kernel, variables)));
-    let out = cache::workspace(&tree, |dir| {
-        let sources = files::mirror(files::repo(), SOURCES, dir)?;
-        let inputs = (
-            &tree,
-            &nvidia,
-            files::read(symvers)?,
-            cache::content_key(&sources)?,
-        );
+    let name = format!("sources-{label}-{}", cache::key((kernel, variables)));
+    let out = cache::workspace(&name, |dir| {
+        let mut sources = files::mirror(files::repo(), SOURCES, dir)?;
+        edit(dir)?;
+        sources.extend(TOOL.map(|path| files::repo().join(path)));
+        let inputs = (&name, installed.key()?, cache::content_key(&sources)?);
         let what = format!("building the module: {flavour} on {}", kernel.name);
+        // Each build starts afresh, so that the log holds every warning. Only `core` is cached.
         cache::step(&format!("modules/{label}"), inputs, &what, |out| {
-            // All of our code is compiled again, so that the log holds every warning. Only Rust's
-            // `core` is left from earlier builds.
-            for source in sources.iter().filter(|path| !path.ends_with("Kbuild")) {
-                File::open(source)?.set_modified(SystemTime::now())?;
-            }
-            let printed = kernel
-                .make(dir)
+            let printed = installed
+                .make(kernel, dir, &out.join("root"))?
+                .arg(jobs())
                 .arg(format!("FLAVOUR={flavour}"))
-                .arg(format!("NV_P2P_H={}", nvidia.nv_p2p_h().display()))
-                .arg(format!("PEER_MEM_H={}", nvidia.peer_mem_h().display()))
-                .arg(format!("KBUILD_EXTRA_SYMBOLS={}", symvers.display()))
+                .arg(format!("BUILD_DIR={}", out.display()))
                 .args(variables)
-                .arg("modules")
                 .run()?;
-            super::collect_modules(dir, out)?;
+            let mut bulk = files::below(out)?;
+            bulk.retain(|file| file.extension() == Some("rlib".as_ref()));
+            bulk.push(out.join("root"));
+            bulk.iter().try_for_each(|path| files::remove(path))?;
             files::write(out.join("log"), printed.stdout + &printed.stderr)
         })
     })?;
     Ok(Module {
         path: out.join("nv_peer_mem.ko"),
         log: files::text(out.join("log"))?,
-        tree: cache::dir().join("work").join(tree),
+        tree: out,
     })
 }

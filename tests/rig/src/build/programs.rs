@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::process::Command;
 use std::sync::{Mutex, PoisonError};
 
-use anyhow::{bail, Context, Result};
+use anyhow::{Context, Result};
 
 use crate::process::Run;
 use crate::{cache, files, Arch};
@@ -54,6 +54,6 @@ pub fn build(package: &str, file: &str) -> Result<PathBuf> {
 pub fn guest(arch: Arch) -> Result<PathBuf> {
     match arch {
         Arch::Amd64 => build("guest", "guest"),
-        Arch::Arm64 => bail!("the guest program has no arm64 build"),
+        Arch::Arm64 => super::cross::guest(),
     }
 }

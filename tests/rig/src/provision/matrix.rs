@@ -8,6 +8,8 @@ use std::process::Command;
 use anyhow::Result;
 
 use super::custom_kernel::GUEST_CONFIG;
+use super::kernel::BUILD_TOOLS;
+use crate::build::installed;
 use crate::process::{jobs, Run};
 use crate::{cache, files, Arch, Kernel, Nvidia, Root};
 
@@ -43,6 +45,22 @@ impl Kernel {
             .collect();
         let board = include_str!("../../config/arm64.config");
         Self::stock("7.2")?.rebuilt("arm64", Arch::Arm64, &[&guest, board])
+    }
+
+    /// The same stock kernel after `make prepare-rfl`, as a Debian user runs it.
+    pub fn prepared(self) -> Result<Self> {
+        self.root.install(BUILD_TOOLS)?;
+        let what = format!("running `make prepare-rfl` for kernel {}", self.name);
+        let inputs = (&self.release, &self.package_version);
+        let root = cache::step(&format!("prepared-{}", self.name), inputs, &what, |root| {
+            let source = format!("linux-source-{}={}", self.series, self.package_version);
+            self.root.unpack(&[&source], root)?;
+            let mut make = installed::make(&self, files::repo(), root)?;
+            make.arg("prepare-rfl").run()?;
+            files::remove(&root.join("usr"))
+        })?;
+        let build = root.join("var/cache/nv_peer_mem/rfl").join(&self.release);
+        Ok(Self { build, ..self })
     }
 }
 
