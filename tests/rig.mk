@@ -1,12 +1,11 @@
 # The demo and the tests. docs/testing.md describes them.
 
 CARGO ?= cargo
-RIG = $(CARGO) run --quiet --package rig --
+RIG = $(CARGO) run --package rig --
 
-.PHONY: demo test test-all test-races lint
+.PHONY: bench demo test test-all test-races lint
 
 demo:
-	@echo 'Building the rig'
 	@$(RIG) demo
 
 test:
@@ -17,6 +16,9 @@ test-all:
 
 test-races:
 	@$(RIG) test --all races/side_by_side
+
+bench:
+	@$(RIG) bench
 
 lint:
 	@$(RIG) test lint/

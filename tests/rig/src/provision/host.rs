@@ -1,12 +1,37 @@
 //! The few things that the rig needs from the machine itself.
 
 use std::env;
+use std::path::Path;
 use std::process::Command;
 
-use anyhow::{Context, Result};
+use anyhow::{ensure, Context, Result};
 
-use crate::cache;
 use crate::process::Run;
+use crate::{cache, files};
+
+/// Fails at once on a machine where the rig would fail halfway.
+pub fn check() -> Result<()> {
+    // SAFETY: `geteuid` has no precondition.
+    let user = unsafe { libc::geteuid() };
+    ensure!(
+        user == 0,
+        "the rig installs Debian roots and enters them; run it as root"
+    );
+    ensure!(
+        env::consts::ARCH == "x86_64" && Path::new("/etc/debian_version").exists(),
+        "the rig needs Debian on x86-64; run it in a virtual machine or privileged container of that"
+    );
+    let dir = cache::dir();
+    let plain = |path: &str| {
+        path.chars()
+            .all(|c| c.is_alphanumeric() || "/._-+".contains(c))
+    };
+    ensure!(
+        dir.to_str().is_some_and(plain),
+        "kernels cannot be built below {dir:?}; set NV_PEER_MEM_CACHE to a path of letters, digits and . _ - +"
+    );
+    Ok(())
+}
 
 /// Installs the Debian `package` on the host unless `program` is already on the `PATH`.
 pub fn require(program: &str, package: &str) -> Result<()> {
@@ -40,6 +65,20 @@ fn update_lists() {
 
 /// The Debian mirror in the machine's apt configuration.
 pub fn mirror() -> Result<String> {
+    let uri = configured_mirror()?;
+    // Debian's cloud images name a file of mirrors, which a root would not have.
+    let Some(list) = uri.strip_prefix("mirror+file:") else {
+        return Ok(uri);
+    };
+    files::text(list.trim_end_matches('/'))?
+        .lines()
+        .filter_map(|line| line.split_whitespace().next())
+        .find(|word| !word.starts_with('#'))
+        .map(str::to_owned)
+        .with_context(|| format!("{list} names no mirror"))
+}
+
+fn configured_mirror() -> Result<String> {
     let find = || -> Result<Option<String>> {
         let targets = Command::new("apt-get")
             .args(["indextargets", "--format", "$(REPO_URI)", "Label: Debian"])

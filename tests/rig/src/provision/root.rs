@@ -46,6 +46,7 @@ impl Root {
     /// A minimal root of `suite` whose apt also knows the suites in `more`. Roots with different
     /// `name`s are separate installations.
     pub fn new(name: &str, suite: &str, more: &[&str]) -> Result<Self> {
+        host::check()?;
         host::require("bwrap", "bubblewrap")?;
         let what = format!("installing a Debian {suite} root");
         let dir = cache::step(&format!("root-{name}"), (suite, more), &what, |dir| {

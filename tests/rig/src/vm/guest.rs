@@ -109,7 +109,9 @@ impl Guest {
                     self.send(&ToGuest::Checked(result.map_err(|e| format!("{e:#}"))))?;
                 }
                 ToHost::TimedOut(printed) => {
-                    return Err(self.hang(format!("`{}`\n{printed}", argv.join(" "))))
+                    // For the stacks of the blocked tasks. The hang is the error either way.
+                    let _ = self.flush_log();
+                    return Err(self.hang(format!("`{}`\n{printed}", argv.join(" "))));
                 }
                 ToHost::Ready => bail!("the guest started again"),
             }

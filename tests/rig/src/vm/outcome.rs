@@ -68,3 +68,33 @@ impl fmt::Display for Outcome {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::Outcome;
+
+    #[test]
+    fn the_first_report_is_the_outcome() {
+        for report in [
+            "WARNING: CPU: 0 PID: 7 at lib/list_debug.c:29 __list_add_valid+0x1/0x2",
+            "BUG: KASAN: slab-use-after-free in release+0x1/0x2",
+            "WARNING: possible circular locking dependency detected",
+            "kmemleak: 1 new suspected memory leaks (see /sys/kernel/debug/kmemleak)",
+            "DMAR: [DMA Write NO_PASID] Request device [00:02.0] fault addr 0x1000",
+        ] {
+            let log = format!("[ 1.0] fine\r\n[ 2.0] {report}\r\n[ 2.1] Call Trace:\r\n");
+            assert_eq!(
+                Outcome::report_in(&log),
+                Some(Outcome::Report(report.into()))
+            );
+        }
+    }
+
+    #[test]
+    fn taints_and_requested_stacks_are_no_report() {
+        let log = "[ 1.0] nvsim: loading out-of-tree module taints kernel.\n\
+                   [ 9.0] sysrq: Show Blocked State\n\
+                   [ 9.1] Call Trace:\n";
+        assert_eq!(Outcome::report_in(log), None);
+    }
+}
