@@ -37,15 +37,29 @@ pub fn mentions(text: &str, parts: &[&str]) -> Result<()> {
     Ok(())
 }
 
-/// What `doctor` finds for the check `id`, a line `STATUS: SUMMARY; FIX` each.
-pub fn findings(doctor: &mut Command, id: &str) -> Result<String> {
-    let output = doctor.arg("--json").output()?;
-    let report: serde_json::Value = serde_json::from_slice(&output.stdout)?;
-    let checks = report["checks"].as_array().into_iter().flatten();
-    let line = |check: &serde_json::Value| {
-        let [status, summary, fix] =
-            ["status", "summary", "fix"].map(|key| check[key].as_str().unwrap_or("?"));
-        format!("{status}: {summary}; {fix}\n")
-    };
-    Ok(checks.filter(|check| check["id"] == id).map(line).collect())
+/// The report of one run of `doctor`.
+pub struct Findings(serde_json::Value);
+
+impl Findings {
+    pub fn of(doctor: &mut Command) -> Result<Self> {
+        let output = doctor.args(["--json", "--thorough"]).output()?;
+        Ok(Self(serde_json::from_slice(&output.stdout)?))
+    }
+
+    pub fn now() -> Result<Self> {
+        Self::of(&mut with("doctor"))
+    }
+
+    /// Expects each of `parts` in the findings of the check `id`, and returns those, a line
+    /// `STATUS: SUMMARY; FIX` each.
+    pub fn expect(&self, id: &str, parts: &[&str]) -> Result<String> {
+        let checks = self.0["checks"].as_array().into_iter().flatten();
+        let line = |check: &serde_json::Value| {
+            let [status, summary, fix] =
+                ["status", "summary", "fix"].map(|key| check[key].as_str().unwrap_or("?"));
+            format!("{status}: {summary}; {fix}\n")
+        };
+        let text: String = checks.filter(|check| check["id"] == id).map(line).collect();
+        mentions(&text, parts).map(|()| text)
+    }
 }

@@ -8,8 +8,9 @@ use std::{fs, path::Path};
 
 use anyhow::{ensure, Result};
 
+use crate::command::Findings;
 use crate::module::{self, Mode};
-use crate::{argument, cases, command, kernel, Case};
+use crate::{argument, cases, kernel, Case};
 
 pub const CASES: &[Case] = cases!("detection": every_consumer);
 
@@ -57,8 +58,9 @@ fn probe() -> Result<Vec<(&'static str, bool)>> {
 }
 
 /// Expects all consumers but `blind` to find it, and `doctor` to say the same.
-fn expect_all_but(blind: &[&str]) -> Result<()> {
-    let findings = command::findings(&mut command::with("doctor"), "detection")?;
+fn expect_all_but(blind: &[&str]) -> Result<Findings> {
+    let doctor = Findings::now()?;
+    let findings = doctor.expect("detection", &[])?;
     for (consumer, found) in probe()? {
         ensure!(
             found != blind.contains(&consumer),
@@ -70,7 +72,7 @@ fn expect_all_but(blind: &[&str]) -> Result<()> {
             .any(|line| line.contains(verb) && line.contains(consumer));
         ensure!(agrees, "doctor does not say {verb} {consumer}:\n{findings}");
     }
-    Ok(())
+    Ok(doctor)
 }
 
 /// The argument, `memory_peers` or `no_memory_peers`, says whether this kernel can have that
@@ -94,12 +96,8 @@ fn every_consumer() -> Result<()> {
         module::load(mode)?;
         expect_all_but(&[old, either, &BY_NAME].concat())?;
         kernel::insmod("nv_peer_mem_alias", "")?;
-        expect_all_but(old)?;
-        let conflict = command::findings(&mut command::with("doctor"), "conflict")?;
-        ensure!(
-            !conflict.contains("fail"),
-            "the companion is taken for NVIDIA's module: {conflict}"
-        );
+        // The companion must not be taken for NVIDIA's module.
+        expect_all_but(old)?.expect("conflict", &["ok: "])?;
 
         kernel::rmmod("nvidia_peermem")?;
         module::unload()?;

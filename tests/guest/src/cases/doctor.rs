@@ -7,7 +7,7 @@ use std::{fs, process};
 
 use anyhow::{ensure, Result};
 
-use crate::command::{self, expect, findings, mentions, NOBODY};
+use crate::command::{self, expect, Findings, NOBODY};
 use crate::sim::{Gpu, Layout, Nic};
 use crate::{cases, kernel, Case};
 
@@ -16,13 +16,8 @@ pub const NEAR: &[Case] = cases!("doctor": one_switch, real_modules, status_name
 /// For a GPU on a root port of its own.
 pub const APART: &[Case] = cases!("doctor": separate_root_ports);
 
-fn check(id: &str, parts: &[&str]) -> Result<String> {
-    let found = findings(&mut command::with("doctor --thorough"), id)?;
-    mentions(&found, parts).map(|()| found)
-}
-
 fn one_switch() -> Result<()> {
-    let topo = expect(
+    expect(
         command::with("topo").uid(NOBODY),
         0,
         &[
@@ -32,18 +27,18 @@ fn one_switch() -> Result<()> {
             "GPU0  rxe0  PIX",
         ],
     )?;
-    print!("{topo}");
-    check(
+    let doctor = Findings::now()?;
+    doctor.expect(
         "topology",
         &[
             "ok: GPU0 (0000:04:00.0)",
             "rxe0 (0000:03:00.0) through one PCIe switch",
         ],
     )?;
-    check("iommu", &["the IOMMU translates (DMA) for GPU0, rxe0"])?;
-    check("bar1", &["warn: GPU0 (0000:04:00.0) has only 256 MiB"])?;
+    doctor.expect("iommu", &["the IOMMU translates (DMA) for GPU0, rxe0"])?;
+    doctor.expect("bar1", &["warn: GPU0 (0000:04:00.0) has only 256 MiB"])?;
     // The kernel turned ACS on in the root port, which is not on the path.
-    let acs = check("acs", &[])?;
+    let acs = doctor.expect("acs", &[])?;
     ensure!(
         !acs.contains("warn") && !acs.contains("0000:00:10.0"),
         "{acs}"
@@ -53,8 +48,9 @@ fn one_switch() -> Result<()> {
 
 fn separate_root_ports() -> Result<()> {
     expect(&mut command::with("topo"), 0, &["GPU0  rxe0  PHB"])?;
-    check("topology", &["warn: ", "through a host bridge"])?;
-    check(
+    let doctor = Findings::now()?;
+    doctor.expect("topology", &["warn: ", "through a host bridge"])?;
+    doctor.expect(
         "acs",
         &[
             "warn: 0000:00:10.0 has ACS control 0x001d",
@@ -62,11 +58,13 @@ fn separate_root_ports() -> Result<()> {
             "ATS on rxe0",
         ],
     )?;
-    let unprivileged = findings(command::with("doctor").uid(NOBODY), "acs")?;
-    mentions(
-        &unprivileged,
-        &["unknown: ACS is unknown on 4 bridges", "run as root"],
-    )
+    let unprivileged = Findings::of(command::with("doctor").uid(NOBODY))?;
+    unprivileged
+        .expect(
+            "acs",
+            &["unknown: ACS is unknown on 4 bridges", "run as root"],
+        )
+        .map(drop)
 }
 
 fn real_modules() -> Result<()> {
@@ -78,23 +76,20 @@ fn real_modules() -> Result<()> {
     for name in ["nv_peer_mem", "nvidia", "ib_peer_mem"] {
         fs::copy(format!("/modules/{name}.ko"), format!("{dir}/{name}.ko"))?;
     }
-    print!(
-        "{}",
-        expect(&mut command::with("doctor --thorough"), 0, &["\n0 fail, "])?
-    );
-    check("module", &["ok: nv_peer_mem 2."])?;
-    check("peer-api", &["ok: ib_peer_mem has"])?;
-    check(
+    let doctor = Findings::now()?;
+    doctor.expect("module", &["ok: nv_peer_mem 2."])?;
+    doctor.expect("peer-api", &["ok: ib_peer_mem has"])?;
+    doctor.expect(
         "symbols",
         &[
             &format!("{dir}/nvidia.ko"),
             &format!("{dir}/ib_peer_mem.ko"),
         ],
     )?;
-    check("driver", &["ok: open NVIDIA driver"])?;
+    doctor.expect("driver", &["ok: open NVIDIA driver"])?;
 
     kernel::insmod("nvidia_peermem", "")?;
-    check(
+    Findings::now()?.expect(
         "conflict",
         &["fail: NVIDIA's nvidia_peermem is loaded beside"],
     )?;

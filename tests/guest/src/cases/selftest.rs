@@ -29,7 +29,7 @@ fn small() -> Command {
 
 fn passes_up_to_64_mib() -> Result<()> {
     let before = Counters::read()?;
-    let text = expect(
+    expect(
         &mut command::with("selftest --timeout 280"),
         0,
         &[
@@ -41,7 +41,6 @@ fn passes_up_to_64_mib() -> Result<()> {
             "1 of 1 GPU passed",
         ],
     )?;
-    print!("{text}");
     let change = Counters::read()?.since(&before);
     ensure!(
         change["dma_bytes"] > 4 * (64 << 20),
