@@ -11,7 +11,7 @@ use super::stage::{Client, Core, Pinning, Stage};
 use super::sweeps::each_step;
 use super::{Kind, Scenario};
 use crate::module;
-use crate::sim::{Hit, Layout, Request, Setting, Trap, GPU_PAGE};
+use crate::sim::{Buffer, Hit, Layout, Request, Setting, Trap, GPU_PAGE};
 
 pub const SCENARIOS: &[Scenario] = &[
     scenario!(device_that_is_not_pci).compared(),
@@ -22,6 +22,7 @@ pub const SCENARIOS: &[Scenario] = &[
         .compared()
         .kind(Kind::Injected),
     scenario!(persistent_pins_refused).modes(&[Pinning::Persistent]),
+    scenario!(newer_driver_refuses_persistent_pins).modes(&[Pinning::Mig]),
     scenario!(each_call_runs_out_of_memory),
     scenario!(each_call_of_a_registration_fails).kind(Kind::Long),
     scenario!(revocable_put_fails).modes(Pinning::REVOCABLE),
@@ -76,30 +77,37 @@ fn persistent_pins_refused(stage: &mut Stage) -> Result<()> {
     Ok(())
 }
 
-/// A put can fail too, for want of a stack, and must then be repeated.
+/// From 580 on the driver checks the PCI topology when it maps, which the module must not bypass.
+fn newer_driver_refuses_persistent_pins(stage: &mut Stage) -> Result<()> {
+    let _version = Setting::TableVersion(0x2_0000).apply()?;
+    let buffer = stage.buffer()?;
+    let refusal = stage.register(&buffer).err().context("it was accepted")?;
+    ensure!(refusal.errno == libc::EOPNOTSUPP, "{refusal}");
+    stage.take_log()?;
+    stage.check_released()
+}
+
+/// The region is deregistered at once, so the puts fail too. A revocable one is then repeated.
 fn each_call_runs_out_of_memory(stage: &mut Stage) -> Result<()> {
-    each_step(stage, 10, |point| {
+    stage.reload()?;
+    each_step(stage, 10, |stage, point| {
         let buffer = stage.buffer()?;
         let trap = point.fail(libc::ENOMEM)?;
-        match stage.register(&buffer) {
-            Ok(region) => {
-                let hit = trap.hit()?.map(|hit| hit.point);
-                ensure!(
-                    hit.as_ref().is_none_or(|at| at.contains(".put_")),
-                    "{hit:?} was ignored"
-                );
-                stage.check_maps(&region, &buffer)?;
-            }
-            Err(refusal) => ensure!(refusal.errno == libc::ENOMEM, "{refusal}"),
+        let refusal = stage.register(&buffer).err();
+        let hit = trap.hit()?;
+        match (refusal, hit.as_ref().map(|hit| hit.point.as_str())) {
+            (Some(refusal), _) => ensure!(refusal.errno == libc::ENOMEM, "{refusal}"),
+            (None, Some("driver.put_persistent")) => write_off_lost_pin(stage, buffer)?,
+            (None, Some("driver.put_pages") | None) => {}
+            (None, Some(at)) => bail!("{at} was ignored"),
         }
-        stage.check_released()?;
-        Ok(trap.hit()?)
-    })?;
-    stage.take_log().map(drop)
+        stage.take_log()?;
+        stage.check_released().map(|()| hit)
+    })
 }
 
 fn each_call_of_a_registration_fails(stage: &mut Stage) -> Result<()> {
-    each_step(stage, 10, |point| {
+    each_step(stage, 10, |stage, point| {
         let buffer = stage.buffer()?;
         let trap = point.fail(libc::EIO)?;
         let registration = stage.register(&buffer);
@@ -111,7 +119,7 @@ fn each_call_of_a_registration_fails(stage: &mut Stage) -> Result<()> {
             Ok(region) if at == "driver.put_pages" => {
                 return stage.check_maps(&region, &buffer).map(|()| hit)
             }
-            Ok(_) => ensure!(at.is_empty(), "{at} was ignored"),
+            Ok(_region) => ensure!(at.is_empty(), "{at} was ignored"),
             Err(refusal) if at == "driver.alloc" => {
                 ensure!(refusal.errno == libc::ENOMEM, "{refusal}");
             }
@@ -138,19 +146,26 @@ fn revocable_put_fails(stage: &mut Stage) -> Result<()> {
     Ok(())
 }
 
-/// Nothing can get that pin back, so the admin must hear of it.
 fn persistent_put_fails(stage: &mut Stage) -> Result<()> {
     stage.reload()?;
     let (buffer, region) = stage.registered()?;
     let _trap = Trap::at("driver.put_persistent").fail(libc::EIO)?;
-    drop((region, buffer));
-    stage.expect_simulator(&[("pins", 1), ("mapped_pages", 0)])?;
+    region.deregister()?;
+    write_off_lost_pin(stage, buffer)
+}
+
+/// A persistent put that has failed is not safe to repeat. That pin alone is lost, and the admin
+/// hears of it.
+fn write_off_lost_pin(stage: &mut Stage, buffer: Buffer) -> Result<()> {
+    drop(buffer);
+    stage.expect_simulator(&[("pins", 1), ("persistent_pins", 1), ("mapped_pages", 0)])?;
     let log = stage.take_log()?;
     ensure!(
         matches!(&log[..], [line] if line.contains("failed to unpin")),
         "the log is {log:?}"
     );
-    stage.write_off()
+    stage.write_off()?;
+    stage.reload()
 }
 
 fn each_client_is_refused(stage: &mut Stage) -> Result<()> {
@@ -270,7 +285,7 @@ fn each_allocation_of_a_region_fails(stage: &mut Stage) -> Result<()> {
     stage.reload()?;
     starve_registrations(stage, "core.acquire", 2)?;
 
-    // The way down must not depend on memory at all.
+    // The way down must not depend on memory.
     for nth in 1.. {
         let (buffer, region) = stage.registered()?;
         let (deregistered, first) = starve("core.deregister", nth, || region.deregister())?;

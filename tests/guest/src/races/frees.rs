@@ -108,17 +108,22 @@ pub fn replace(buffer: &Buffer) -> Result<()> {
 
 /// Checks a registration that raced with [`replace`]: a revocable region never maps the old memory.
 pub fn check_replaced(
-    stage: &Stage,
+    stage: &mut Stage,
     buffer: &Buffer,
     registration: Result<Region, Refusal>,
 ) -> Result<()> {
-    if let Ok(region) = &registration {
-        if stage.is_revocable(region) && region.is_live()? {
-            stage.check_maps(region, buffer)?;
+    let region = match registration {
+        Ok(region) => region,
+        Err(refusal) => {
+            stage.check_replaced_refusal(&refusal)?;
+            return stage.check_quiet_after_replacing();
         }
+    };
+    if stage.is_revocable(&region) && region.is_live()? {
+        stage.check_maps(&region, buffer)?;
     }
     buffer.free()?;
-    stage.check_raced(&registration)
+    stage.check_freed(&region)
 }
 
 /// Without the mapping lock the table is freed under the unmapping. With it, the free waits for that

@@ -13,6 +13,9 @@ use crate::sim::{Buffer, Layout, Override, Request, Setting, GPU_PAGE};
 
 const MIB: u64 = 1 << 20;
 
+/// The longest range that the module offers to the driver.
+const MAX_LENGTH: u64 = 2 << 40;
+
 pub const SCENARIOS: &[Scenario] = &[
     scenario!(larger_than_bar1).compared(),
     scenario!(odd_lengths_and_starts).compared(),
@@ -103,8 +106,8 @@ pub fn each_bad_range(
         ("wrap-around to zero", gpu, gpu.wrapping_neg(), libc::EINVAL),
         ("the last byte", u64::MAX, 1, libc::EINVAL),
         ("the last page", GPU_PAGE.wrapping_neg(), 4096, libc::EINVAL),
-        ("over 2 TiB", gpu, (2 << 40) + 1, libc::EFAULT),
-        ("an exabyte", gpu, 1 << 60, libc::EINVAL),
+        ("over 2 TiB", gpu, MAX_LENGTH + 1, libc::EFAULT),
+        ("an exabyte", gpu, 1 << 60, libc::EFAULT),
         (
             "the page before the last",
             (2 * GPU_PAGE).wrapping_neg(),
@@ -143,7 +146,7 @@ pub fn each_bad_range(
         // most the first page of one is ever pinned.
         let work = stage.simulator()?.since(&before);
         ensure!(
-            errno != libc::EINVAL || work["driver_calls"] == 0,
+            errno != libc::EINVAL && length <= MAX_LENGTH || work["driver_calls"] == 0,
             "{name} reached the driver"
         );
         ensure!(work["total_pinned_pages"] <= 1, "{name} was pinned");
@@ -160,8 +163,8 @@ fn bad_ranges(stage: &mut Stage) -> Result<()> {
         Ok(())
     })?;
     stage.expect_module(&[
-        ("failures_bad_range", 8),
-        ("declined", 5),
+        ("failures_bad_range", 6),
+        ("declined", 7),
         ("failures_bar1_full", 1),
         ("total_registrations", 0),
     ])
@@ -246,12 +249,38 @@ fn proc_hides_addresses_and_processes(stage: &mut Stage) -> Result<()> {
         }
         Ok(())
     })?;
+    // Such is root in a container.
+    elsewhere(|| {
+        drop_sys_admin()?;
+        module::status()?;
+        for file in ["regions", "failures"] {
+            let read = fs::read(format!("{}/{file}", module::PROC));
+            let errno = read.err().and_then(|error| error.raw_os_error());
+            ensure!(errno == Some(libc::EACCES), "{file} gave {errno:?}");
+        }
+        Ok(())
+    })?;
     let log = stage.take_log()?;
     ensure!(
         log.len() == 2 && !tells(&log.join(" ")),
         "the log is {log:?}"
     );
     Ok(fs::write(DEBUG, "0")?)
+}
+
+/// Keeps the rest of the first 32 capabilities.
+fn drop_sys_admin() -> io::Result<()> {
+    const VERSION_3: u32 = 0x2008_0522;
+    const SYS_ADMIN: u32 = 21;
+
+    let mut header = [VERSION_3, 0];
+    let kept = !(1_u32 << SYS_ADMIN);
+    let sets = [[kept, kept, 0], [0; 3]];
+    // SAFETY: both arrays have the layout of this version, and outlive the call.
+    match unsafe { libc::syscall(libc::SYS_capset, header.as_mut_ptr(), sets.as_ptr()) } {
+        0 => Ok(()),
+        _ => Err(io::Error::last_os_error()),
+    }
 }
 
 fn fifteen_gibibytes(stage: &mut Stage) -> Result<()> {

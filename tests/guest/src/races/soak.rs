@@ -35,7 +35,7 @@ pub fn run(seed: u64, operations: u64) -> Result<()> {
     Client::Ours.unload()
 }
 
-fn soak(stage: &Stage, random: &mut Random, operations: u64) -> Result<()> {
+fn soak(stage: &mut Stage, random: &mut Random, operations: u64) -> Result<()> {
     // Regions on their way to whichever process deregisters them.
     let (outbox, inbox) = UnixDatagram::pair()?;
     outbox.set_nonblocking(true)?;
@@ -48,6 +48,7 @@ fn soak(stage: &Stage, random: &mut Random, operations: u64) -> Result<()> {
     processes.into_iter().try_for_each(Child::join)?;
     while deregister_received(stage, &inbox)? {}
     stage.check_clean()?;
+    stage.check_quiet_after_replacing()?;
 
     let simulator = stage.simulator()?;
     let ours = |key| stage.counted(key).map(|count| count as i64);
@@ -229,7 +230,7 @@ impl<'a> Worker<'a> {
                 freed_by: (after + 1) / STATES * STATES + FREED,
             }),
             Err(refusal) if steady(ALLOCATED) => bail!("{refusal}"),
-            Err(refusal) => self.stage.check_raced_refusal(&refusal)?,
+            Err(refusal) => self.stage.check_replaced_refusal(&refusal)?,
         }
         Ok(())
     }

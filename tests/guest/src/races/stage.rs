@@ -254,13 +254,31 @@ impl Stage {
         }
     }
 
-    pub fn check_raced_refusal(&self, refusal: &Refusal) -> Result<()> {
+    fn check_raced_refusal(&self, refusal: &Refusal) -> Result<()> {
         // G1 itself fails a registration that was invalidated early, with `EINVAL`.
         let by_core = self.core == Core::G1 && refusal.errno == libc::EINVAL;
         ensure!(
             refusal.errno == libc::EFAULT || by_core || self.client == Client::Nvidia,
             "{refusal}"
         );
+        Ok(())
+    }
+
+    /// As [`Self::check_raced_refusal`], if other memory was allocated at the address too.
+    pub fn check_replaced_refusal(&self, refusal: &Refusal) -> Result<()> {
+        // The revoking client saw no memory, and the persistent one, asked next, saw the new.
+        let late = self.mode == Pinning::Mig && refusal.client.as_deref() == Some("nv_mem_nc");
+        if late && refusal.errno == libc::EOPNOTSUPP {
+            return Ok(());
+        }
+        self.check_raced_refusal(refusal)
+    }
+
+    /// Takes the log line of the refusal that [`Self::check_replaced_refusal`] adds.
+    pub fn check_quiet_after_replacing(&mut self) -> Result<()> {
+        let mut log = self.take_log()?;
+        log.retain(|line| self.mode != Pinning::Mig || !line.contains("(unsupported,"));
+        ensure!(log.is_empty(), "log: {}", log[0]);
         Ok(())
     }
 

@@ -20,13 +20,13 @@ pub const SCENARIOS: &[Scenario] = &[
 /// Calls `round` with a trap on the first point that anything comes by, then on the second and so
 /// on, until it returns no hit. That must take `at_least` steps.
 pub fn each_step(
-    stage: &Stage,
+    stage: &mut Stage,
     at_least: u32,
-    mut round: impl FnMut(TrapSpec) -> Result<Option<Hit>>,
+    mut round: impl FnMut(&mut Stage, TrapSpec) -> Result<Option<Hit>>,
 ) -> Result<()> {
     let mut last = String::from("the start");
     for step in 0.. {
-        let hit = round(Trap::at("*").skip(step));
+        let hit = round(stage, Trap::at("*").skip(step));
         let hit = hit.and_then(|hit| stage.check_clean().map(|()| hit));
         match hit.with_context(|| format!("in step {step}, which follows {last}"))? {
             Some(hit) => last = hit.point,
@@ -38,7 +38,7 @@ pub fn each_step(
 }
 
 fn free_at_each_step_of_registering(stage: &mut Stage) -> Result<()> {
-    each_step(stage, 15, |point| {
+    each_step(stage, 15, |stage, point| {
         let buffer = stage.buffer()?;
         let (hit, race) = interleave_at(point, || stage.register(&buffer), |_| buffer.free())?;
         race.second?;
@@ -48,7 +48,7 @@ fn free_at_each_step_of_registering(stage: &mut Stage) -> Result<()> {
 
 fn reuse_at_each_step_of_registering(stage: &mut Stage) -> Result<()> {
     let _recycling = Setting::RecycleTables(true).apply()?;
-    each_step(stage, 15, |point| {
+    each_step(stage, 15, |stage, point| {
         let buffer = stage.buffer()?;
         let (hit, race) = interleave_at(point, || stage.register(&buffer), |_| replace(&buffer))?;
         race.second?;
@@ -59,7 +59,7 @@ fn reuse_at_each_step_of_registering(stage: &mut Stage) -> Result<()> {
 /// The memory is freed, allocated again and registered again. The new region must come to no harm.
 fn reuse_at_each_step_of_deregistering(stage: &mut Stage) -> Result<()> {
     let _recycling = Setting::RecycleTables(true).apply()?;
-    each_step(stage, 5, |point| {
+    each_step(stage, 5, |stage, point| {
         let (buffer, region) = stage.registered()?;
         let again = |_: Option<&Hit>| replace(&buffer).map(|()| stage.register(&buffer));
         let (hit, race) = interleave_at(point, || region.deregister(), again)?;
@@ -72,7 +72,7 @@ fn reuse_at_each_step_of_deregistering(stage: &mut Stage) -> Result<()> {
 }
 
 fn free_at_each_step_of_foreign_deregistering(stage: &mut Stage) -> Result<()> {
-    each_step(stage, 5, |point| {
+    each_step(stage, 5, |stage, point| {
         let (buffer, region) = stage.registered()?;
         let deregister = || stage.deregister_elsewhere(region);
         let (hit, race) = interleave_at(point, deregister, |_| buffer.free())?;
@@ -83,7 +83,7 @@ fn free_at_each_step_of_foreign_deregistering(stage: &mut Stage) -> Result<()> {
 
 /// The steps include those of the worker that gives the memory back.
 fn deregister_at_each_step_of_freeing(stage: &mut Stage) -> Result<()> {
-    each_step(stage, 1, |point| {
+    each_step(stage, 1, |stage, point| {
         let (buffer, region) = stage.registered()?;
         let (hit, race) = interleave_at(point, || buffer.free(), |_| region.deregister())?;
         Ok(race.first.and(race.second).map(|_| hit)?)
@@ -91,7 +91,7 @@ fn deregister_at_each_step_of_freeing(stage: &mut Stage) -> Result<()> {
 }
 
 fn foreign_deregister_at_each_step_of_freeing(stage: &mut Stage) -> Result<()> {
-    each_step(stage, 1, |point| {
+    each_step(stage, 1, |stage, point| {
         let (buffer, region) = stage.registered()?;
         let deregister = |_: Option<&Hit>| stage.deregister_elsewhere(region);
         let (hit, race) = interleave_at(point, || buffer.free(), deregister)?;

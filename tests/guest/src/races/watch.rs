@@ -33,7 +33,7 @@ pub fn eventually(mut check: impl FnMut() -> Result<()>) -> Result<()> {
         if last.is_ok() {
             return Ok(true);
         }
-        idle = if is_idle()? { idle + 1 } else { 0 };
+        idle += u32::from(is_idle()?);
         Ok(idle == IDLE_POLLS)
     });
     last.and(waited)
@@ -60,7 +60,10 @@ pub fn supervise(case: &str) -> Result<()> {
             // It has printed its own error.
             process::exit(status.code().with_context(|| status.to_string())?);
         }
-        let now = if is_idle()? { sleepers()? } else { Vec::new() };
+        if !is_idle()? {
+            continue;
+        }
+        let now = sleepers()?;
         polls = if !now.is_empty() && now == stuck {
             polls + 1
         } else {
