@@ -159,7 +159,8 @@ impl Machine {
                 ("qemu-system-aarch64", "virt", "cortex-a72", "ttyAMA0")
             }
         };
-        let mut cmdline = format!("console={tty} loglevel=5 panic=-1 printk.devkmsg=on {PATIENCE}");
+        let mut cmdline =
+            format!("console={tty} loglevel=5 oops=panic panic=-1 printk.devkmsg=on {PATIENCE}");
         let mut qemu = root.command(program);
         qemu.current_dir(dir)
             .args(["-nodefaults", "-no-reboot", "-display", "none"])
