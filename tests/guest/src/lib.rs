@@ -4,6 +4,7 @@ pub mod bench;
 mod case;
 pub mod channel;
 pub mod command;
+pub mod consumers;
 pub mod fixture;
 pub mod init;
 pub mod kernel;
@@ -20,15 +21,15 @@ pub mod cases {
     pub mod detection;
     pub mod doctor;
     pub mod faults;
-    pub mod selftest;
     pub mod freeing;
     pub mod loading;
     pub mod matrix;
     pub mod packages;
     pub mod refusals;
+    pub mod selftest;
+    pub mod simulators;
     pub mod story;
     pub mod traffic;
-    pub mod simulators;
 }
 
 pub use case::{argument, Case};
@@ -38,6 +39,9 @@ pub const GROUPS: &[&[Case]] = &[
     // One group a line.
     setup::CASES,
     bench::CASES,
+    consumers::CASES,
+    consumers::PROGRAMS,
+    consumers::WITHOUT,
     races::CASES,
     cases::faults::CASES,
     cases::detection::CASES,

@@ -5,18 +5,20 @@ use std::process::ExitCode;
 use anyhow::{bail, ensure, Result};
 use rig::Job;
 
+mod bench;
 mod demo;
 mod suites {
-    pub mod packages;
     pub mod command;
+    pub mod consumers;
     pub mod harness;
     pub mod host;
     pub mod layout;
     pub mod matrix;
     pub mod object;
+    pub mod packages;
     pub mod races;
-    pub mod verbs;
     pub mod simulators;
+    pub mod verbs;
 }
 
 /// Every suite. Jobs start in this order.
@@ -29,6 +31,7 @@ const SUITES: &[fn() -> Vec<Job>] = &[
     suites::host::jobs,
     suites::harness::jobs,
     suites::command::jobs,
+    suites::consumers::jobs,
     suites::simulators::jobs,
     suites::matrix::jobs,
     suites::packages::jobs,
@@ -38,6 +41,7 @@ const USAGE: &str = "\
 usage: rig test [--all] [FILTER...]   run the tests whose name holds a FILTER
        rig list [--all] [FILTER...]   name them
        rig demo                       show the module at work
+       rig bench                      measure registration
 
 --all adds the slow tests of `make test-all`.";
 
@@ -48,6 +52,7 @@ fn main() -> ExitCode {
         "test" => test(rest),
         "list" => list(rest),
         "demo" if rest.is_empty() => demo::run().map(|()| ExitCode::SUCCESS),
+        "bench" if rest.is_empty() => bench::run().map(|()| ExitCode::SUCCESS),
         _ => {
             eprintln!("{USAGE}");
             Ok(ExitCode::from(2))

@@ -1,0 +1,147 @@
+//! Registering and deregistering through libibverbs.
+
+use std::sync::Barrier;
+use std::{io, thread};
+
+use anyhow::{ensure, Context, Result};
+use nv_peer_mem_verbs::Device;
+use serde::{Deserialize, Serialize};
+
+use super::clients::{interleave, Trio};
+use super::median;
+use crate::fixture::{counting, expect_idle};
+use crate::module::{self, Mode};
+use crate::setup::RDMA_DEVICE;
+use crate::sim::{Buffer, Gpu, Layout, GPU_PAGE};
+
+/// How the pages of a region lie on the bus.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Pages {
+    Contiguous,
+    /// No page continues the one before.
+    Scattered,
+}
+
+/// What to measure.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Cell {
+    /// Of each thread's region.
+    pub bytes: u64,
+    pub layout: Pages,
+    pub threads: usize,
+}
+
+/// The cost of one region.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Costs {
+    /// Of all calls into the client, from `acquire` to `release`.
+    #[serde(flatten)]
+    pub median: Trio<u64>,
+    pub min: Trio<u64>,
+    pub max: Trio<u64>,
+    pub samples: usize,
+    /// Medians of the whole library calls.
+    pub ibv_reg_mr: Trio<u64>,
+    pub ibv_dereg_mr: Trio<u64>,
+    pub pinned_pages: Trio<u64>,
+}
+
+/// Means over one batch of regions.
+struct Sample {
+    client: u64,
+    register: u64,
+    deregister: u64,
+    pinned_pages: u64,
+}
+
+pub fn measure(cell: &Cell) -> Result<Costs> {
+    let mode = Mode::parse(module::status()?.text("mode")?)?;
+    let (gpu, device) = (Gpu::open()?, Device::open(RDMA_DEVICE)?);
+    let layout = match cell.layout {
+        Pages::Contiguous => Layout::CONTIGUOUS,
+        Pages::Scattered => Layout::SCATTERED,
+    };
+    let buffers = (0..cell.threads).map(|_| gpu.alloc(cell.bytes, layout.sparse()));
+    let buffers = buffers.collect::<io::Result<Vec<_>>>()?;
+
+    // Large regions take long and vary little.
+    let (samples, cycles) = match cell.bytes / GPU_PAGE * cell.threads as u64 {
+        ..=256 => (15, 4),
+        257..=16_384 => (5, 1),
+        16_385..=131_072 => (3, 1),
+        _ => (1, 1),
+    };
+    let taken = interleave(mode, samples, || sample(&device, &buffers, cycles))?;
+    expect_idle()?;
+
+    let medians = |of: fn(&Sample) -> u64| taken.map(|all| median(all.iter().map(of)));
+    Ok(Costs {
+        median: medians(|sample| sample.client),
+        min: taken.map(|all| all.iter().fold(u64::MAX, |min, s| min.min(s.client))),
+        max: taken.map(|all| all.iter().fold(0, |max, s| max.max(s.client))),
+        samples,
+        ibv_reg_mr: medians(|sample| sample.register),
+        ibv_dereg_mr: medians(|sample| sample.deregister),
+        pinned_pages: medians(|sample| sample.pinned_pages),
+    })
+}
+
+/// Lets a thread for each buffer register and deregister it `cycles` times.
+fn sample(device: &Device, buffers: &[Buffer], cycles: usize) -> Result<Sample> {
+    let all_registered = Barrier::new(buffers.len());
+    // A thread goes on after an error, since the others would wait for it.
+    let work = |buffer| -> Vec<_> {
+        (0..cycles)
+            .map(|_| cycle(device, buffer, &all_registered))
+            .collect()
+    };
+    let (mut register, mut deregister) = (0, 0);
+    let counted = counting(|| {
+        thread::scope(|scope| {
+            let spawn = |buffer| scope.spawn(move || work(buffer));
+            for thread in buffers.iter().map(spawn).collect::<Vec<_>>() {
+                for times in thread.join().ok().context("a thread panicked")? {
+                    let (up, down) = times.context("ibv_reg_mr")?;
+                    register += up;
+                    deregister += down;
+                }
+            }
+            Ok(())
+        })
+    })?;
+
+    let regions = (buffers.len() * cycles) as u64;
+    let served = counted["total_regions"] as u64;
+    ensure!(served == regions, "{served} of {regions} were peer memory");
+    Ok(Sample {
+        client: counted["client_ns"] as u64 / regions,
+        register: register / regions,
+        deregister: deregister / regions,
+        pinned_pages: counted["total_pinned_pages"] as u64 / regions,
+    })
+}
+
+/// Returns the times of `ibv_reg_mr` and `ibv_dereg_mr`.
+fn cycle(device: &Device, buffer: &Buffer, all_registered: &Barrier) -> io::Result<(u64, u64)> {
+    let start = thread_clock();
+    // SAFETY: a `Buffer` hands out no reference to its memory.
+    let region = unsafe { device.register(buffer.address(), buffer.size() as usize) };
+    let register = thread_clock() - start;
+    all_registered.wait();
+
+    let start = thread_clock();
+    drop(region?);
+    Ok((register, thread_clock() - start))
+}
+
+fn thread_clock() -> u64 {
+    let mut time = libc::timespec {
+        tv_sec: 0,
+        tv_nsec: 0,
+    };
+    // SAFETY: `time` is writable.
+    let status = unsafe { libc::clock_gettime(libc::CLOCK_THREAD_CPUTIME_ID, &mut time) };
+    assert_eq!(status, 0, "the kernel has no clock for threads");
+    time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64
+}

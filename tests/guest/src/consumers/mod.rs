@@ -1,0 +1,138 @@
+//! Debian's UCX and Open MPI with their buffers in GPU memory.
+//!
+//! Only the verbs transport is allowed, and the CPU cannot touch a buffer during a transfer, so
+//! neither shared memory nor a copy can stand in for the NIC.
+
+mod mpi;
+mod ucx;
+
+use std::io;
+use std::process::Command;
+
+use anyhow::{ensure, Context, Result};
+
+use crate::command::{expect, mentions};
+use crate::fixture::{counting, with_module};
+use crate::module;
+use crate::setup::RDMA_DEVICE;
+use crate::sim::{Buffer, GPU_PAGE};
+use crate::{cases, Case};
+
+/// These take the mode.
+pub const CASES: &[Case] = cases!("consumers": ucx_put_and_get, mpi_get_zcopy, mpi_put_zcopy);
+pub const WITHOUT: &[Case] = cases!("consumers": ucx_needs_the_module, mpi_needs_the_module);
+/// The programs that those cases start.
+pub const PROGRAMS: &[Case] = cases!("consumers": ucx_program, mpi_rank);
+
+use {mpi::rank as mpi_rank, ucx::program as ucx_program};
+
+/// Each program sends this much in either direction, from `OFFSET` in a buffer of `BUFFER` bytes.
+const LEN: usize = (1 << 20) + 12_345;
+const OFFSET: u64 = 4_321;
+const BUFFER: u64 = 18 * GPU_PAGE;
+
+fn ucx_put_and_get() -> Result<()> {
+    succeeds(ucx())
+}
+
+fn mpi_get_zcopy() -> Result<()> {
+    succeeds(mpirun("get_zcopy"))
+}
+
+fn mpi_put_zcopy() -> Result<()> {
+    succeeds(mpirun("put_zcopy"))
+}
+
+fn ucx_needs_the_module() -> Result<()> {
+    fails_to_register(ucx())
+}
+
+fn mpi_needs_the_module() -> Result<()> {
+    fails_to_register(mpirun("get_zcopy"))
+}
+
+fn with_verbs_only(program: &str) -> Command {
+    let mut command = Command::new(program);
+    command
+        .env("UCX_NET_DEVICES", format!("{RDMA_DEVICE}:1"))
+        .env("UCX_TLS", "rc_verbs,ud_verbs")
+        .env("UCX_ZCOPY_THRESH", "1k")
+        .env("UCX_RNDV_THRESH", "1k")
+        // With this check UCX drops every datagram that Soft-RoCE delivers.
+        .env("UCX_UD_VERBS_ETH_DGID_CHECK", "n")
+        // An emulated CPU may stall for seconds.
+        .env("UCX_RC_TIMEOUT", "20s")
+        .env("UCX_UD_TIMEOUT", "5m");
+    command
+}
+
+fn ucx() -> Command {
+    let mut command = with_verbs_only("/init");
+    command.arg("consumers/ucx_program");
+    command
+}
+
+fn mpirun(scheme: &str) -> Command {
+    let mut command = with_verbs_only("mpirun.openmpi");
+    command
+        .env("HOME", "/tmp")
+        .env("UCX_RNDV_SCHEME", scheme)
+        .args(["--allow-run-as-root", "--oversubscribe", "-n", "2"])
+        // The guest has no ssh, and needs none.
+        .args(["--prtemca", "plm_ssh_agent", ""])
+        .args(["--mca", "pml", "ucx", "--mca", "btl", "self"])
+        // By default Open MPI leaves UCX to Mellanox hardware.
+        .args(["--mca", "pml_ucx_tls", "any"])
+        .args(["--mca", "pml_ucx_devices", "any"])
+        .args(["/init", "consumers/mpi_rank"]);
+    command
+}
+
+fn succeeds(mut program: Command) -> Result<()> {
+    with_module(|_, _| {
+        let counted = counting(|| expect(&mut program, 0, &[]).map(drop))?;
+        // Each byte of two messages leaves one buffer and enters another.
+        let moved = counted["dma_bytes"];
+        ensure!(moved >= 4 * LEN as i64, "only {moved} bytes moved by DMA");
+
+        let (regions, bytes) = (counted["total_regions"], counted["total_region_bytes"]);
+        ensure!(regions >= 2, "only {regions} buffers were registered");
+        module::status()?.expect(&[
+            ("total_registrations", regions as u64),
+            ("total_bytes", bytes as u64),
+            ("revocations", 0),
+        ])?;
+        let failures = module::failures()?;
+        ensure!(failures.is_empty(), "the module refused {failures:?}");
+        Ok(())
+    })
+}
+
+fn fails_to_register(mut program: Command) -> Result<()> {
+    let moved = counting(|| {
+        let output = program.output().context("cannot start the program")?;
+        let printed = [output.stdout, output.stderr].concat();
+        let printed = String::from_utf8_lossy(&printed);
+        ensure!(!output.status.success(), "it succeeded:\n{printed}");
+        mentions(&printed, &["ibv_reg_mr(", "Bad address"])
+    })?["dma_bytes"];
+    ensure!(moved == 0, "{moved} bytes moved by DMA");
+    Ok(())
+}
+
+/// Runs `transfer` while any access to `buffers` by the CPU is a segmentation fault.
+fn out_of_reach(buffers: &[&Buffer], transfer: impl FnOnce() -> Result<()>) -> Result<()> {
+    let protect = |protection| {
+        buffers.iter().try_for_each(|buffer| {
+            let (address, size) = (buffer.address() as *mut _, buffer.size() as usize);
+            // SAFETY: a `Buffer` owns its range and hands out no reference into it.
+            match unsafe { libc::mprotect(address, size, protection) } {
+                0 => Ok(()),
+                _ => Err(io::Error::last_os_error()).context("mprotect"),
+            }
+        })
+    };
+    protect(libc::PROT_NONE)?;
+    transfer()?;
+    protect(libc::PROT_READ | libc::PROT_WRITE)
+}

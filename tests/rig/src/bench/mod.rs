@@ -1,0 +1,177 @@
+//! `make bench`: this module beside NVIDIA's and a floor. `docs/performance.md` has the method.
+
+mod plot;
+mod tables;
+mod targets;
+
+use std::time::Duration;
+
+use anyhow::{ensure, Result};
+use guest::bench::{Cell, Costs, Pages, Probes, GIB, MIB};
+use guest::module::{Mode, NAME};
+use guest::sim::GPU_PAGE;
+use rig::build::module;
+use rig::{cache, files, Flavour, Guest, Machine, Outcome, Sim};
+use serde::Serialize;
+
+const SIZES: [u64; 5] = [GPU_PAGE, 2 * MIB, 64 * MIB, GIB, 64 * GIB];
+const LAYOUTS: [Pages; 2] = [Pages::Contiguous, Pages::Scattered];
+const THREADS: usize = 8;
+const MODES: [Mode; 2] = [Mode::Persistent, Mode::Revoking];
+
+/// The contents of `target/bench.json`.
+#[derive(Serialize)]
+struct Report {
+    unit: &'static str,
+    kernel: String,
+    rows: Vec<Row>,
+    flavours: Vec<Details>,
+}
+
+#[derive(Serialize)]
+struct Row {
+    #[serde(flatten)]
+    cell: Cell,
+    mode: &'static str,
+    flavour: &'static str,
+    #[serde(flatten)]
+    costs: Costs,
+}
+
+/// The other measures of one flavour, in the default mode.
+#[derive(Serialize)]
+struct Details {
+    flavour: &'static str,
+    #[serde(flatten)]
+    probes: Probes,
+    bytes_per_region: u64,
+}
+
+impl Report {
+    fn rows_in(&self, mode: Mode) -> impl Iterator<Item = &Row> + Clone {
+        self.rows.iter().filter(move |row| row.mode == mode.name())
+    }
+}
+
+pub fn run() -> Result<()> {
+    let machine = machine()?;
+    let mut guest = cache::progress("booting the guest", || machine.boot("bench"))?;
+    let mut report = Report {
+        unit: "instructions",
+        kernel: machine.kernel.series.clone(),
+        rows: Vec::new(),
+        flavours: Vec::new(),
+    };
+    let outcome = guest.judge(|guest| measure(guest, &mut report));
+    ensure!(
+        outcome == Outcome::Passed,
+        "{outcome}\n{}",
+        guest.log_summary()
+    );
+
+    let target = files::repo().join("target");
+    let json = serde_json::to_string_pretty(&report)?;
+    files::write(target.join("bench.json"), json + "\n")?;
+    files::write(target.join("bench.svg"), plot::draw(&report))?;
+    tables::print(&report);
+    println!("\nWrote target/bench.json and target/bench.svg.");
+    Ok(())
+}
+
+/// One kernel for both flavours, on one CPU whose clock advances a nanosecond an instruction.
+fn machine() -> Result<Machine> {
+    let kernel = Flavour::Rfl.usual_kernel()?;
+    let sim = Sim::with_verbs(&kernel)?;
+    let mut machine = Machine::simulated(&kernel, &sim)?;
+    for name in ["nvidia-peermem", "peer_floor"] {
+        machine.load_module(name, &sim.module(name), "")?;
+    }
+    for flavour in Flavour::ALL {
+        let built = module::build(&kernel, flavour, &sim.symvers(), &[])?;
+        machine.module(flavour.name(), &built.path)?;
+    }
+    machine.cpus = 1;
+    machine.memory_mib = 2048;
+    machine.timeout = Duration::from_secs(3600);
+    machine.qemu_args.extend(["-icount", "0"].map(Into::into));
+    Ok(machine)
+}
+
+/// The threads of a cell share the largest size between them.
+fn cells() -> impl Iterator<Item = Cell> {
+    let largest = SIZES[SIZES.len() - 1];
+    LAYOUTS.into_iter().flat_map(move |layout| {
+        [1, THREADS].into_iter().flat_map(move |threads| {
+            SIZES.map(|bytes| Cell {
+                bytes: bytes.min(largest / threads as u64),
+                layout,
+                threads,
+            })
+        })
+    })
+}
+
+fn measure(guest: &mut Guest, report: &mut Report) -> Result<()> {
+    let flavours = Flavour::ALL.map(Flavour::name);
+    for flavour in flavours {
+        with_module(guest, flavour, Mode::Persistent, "single calls", |guest| {
+            report.flavours.push(Details {
+                flavour,
+                bytes_per_region: serde_json::from_str(&guest.case("bench/footprint", &[])?)?,
+                probes: serde_json::from_str(&guest.case("bench/probes", &[])?)?,
+            });
+            Ok(())
+        })?;
+    }
+    for mode in MODES {
+        for flavour in flavours {
+            with_module(guest, flavour, mode, "registration", |guest| {
+                cells().try_for_each(|cell| {
+                    let printed = guest.case("bench/cell", &[&serde_json::to_string(&cell)?])?;
+                    report.rows.push(Row {
+                        cell,
+                        mode: mode.name(),
+                        flavour,
+                        costs: serde_json::from_str(&printed)?,
+                    });
+                    Ok(())
+                })
+            })?;
+        }
+    }
+    Ok(())
+}
+
+fn with_module(
+    guest: &mut Guest,
+    flavour: &str,
+    mode: Mode,
+    what: &str,
+    work: impl FnOnce(&mut Guest) -> Result<()>,
+) -> Result<()> {
+    let module = format!("{flavour} {}", mode.parameters());
+    guest.case("setup/insmod", &[&module])?;
+    let what = format!("measuring {what}: {flavour}, {} mode", mode.name());
+    cache::progress(&what, || work(guest))?;
+    guest.case("setup/rmmod", &[NAME]).map(drop)
+}
+
+/// As in `2 MiB`.
+fn size(bytes: u64) -> String {
+    match bytes {
+        GIB.. => format!("{} GiB", bytes / GIB),
+        MIB.. => format!("{} MiB", bytes / MIB),
+        _ => format!("{} KiB", bytes >> 10),
+    }
+}
+
+fn layout_name(layout: Pages) -> &'static str {
+    match layout {
+        Pages::Contiguous => "contiguous",
+        Pages::Scattered => "scattered",
+    }
+}
+
+fn ratio(a: u64, b: u64) -> f64 {
+    a as f64 / b as f64
+}

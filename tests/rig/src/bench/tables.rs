@@ -1,0 +1,104 @@
+//! The results as Markdown tables, which `docs/performance.md` quotes.
+
+use guest::bench::{Trio, CALLS, PROFILED_BYTES};
+
+use super::{layout_name, ratio, size, targets, Details, Report, Row};
+
+pub fn print(report: &Report) {
+    let group = |row: &Row| (row.mode, row.flavour);
+    for rows in report.rows.chunk_by(|a, b| group(a) == group(b)) {
+        let (mode, flavour) = group(&rows[0]);
+        table(
+            &format!("Instructions to register and deregister: {flavour}, {mode} mode"),
+            "Layout|Threads|Size|Ours|C|Floor|Spread|Ours/floor|C/ours|`ibv_reg_mr` ours|C|Floor",
+            rows.iter().map(costs),
+        );
+    }
+    report.flavours.iter().for_each(details);
+    table(
+        "Targets",
+        "Measure|Limit|Worst|Verdict",
+        targets::all(report).iter().map(|target| {
+            let (limit, worst) = (target.limit, target.worst);
+            let verdict = if worst <= limit { "met" } else { "MISSED" };
+            let worst = (worst * 1000.0).round() / 1000.0;
+            format!("{}|{limit}|{worst}|{verdict}", target.measure)
+        }),
+    );
+}
+
+fn costs(Row { cell, costs, .. }: &Row) -> String {
+    let (median, min, max) = (costs.median, costs.min, costs.max);
+    let spread = ratio(max.ours - min.ours, median.ours)
+        .max(ratio(max.c - min.c, median.c))
+        .max(ratio(max.floor - min.floor, median.floor));
+    format!(
+        "{}|{}|{}|{}|{:.0}%|{:.2}|{:.2}|{}",
+        layout_name(cell.layout),
+        cell.threads,
+        size(cell.bytes),
+        three(median),
+        spread * 100.0,
+        ratio(median.ours, median.floor),
+        ratio(median.c, median.ours),
+        three(costs.ibv_reg_mr),
+    )
+}
+
+fn details(
+    Details {
+        flavour, probes, ..
+    }: &Details,
+) {
+    let calls = CALLS.iter().zip(probes.calls);
+    let calls = calls.map(|(name, cost)| (format!("`{name}`, {}", size(PROFILED_BYTES)), cost));
+    let declines = probes.declines.iter();
+    let declines = declines.map(|&(bytes, cost)| (format!("Declining {}", size(bytes)), cost));
+    table(
+        &format!("Instructions for single calls: {flavour}"),
+        "Call|Ours|C|Floor",
+        (calls.chain(declines)).map(|(name, cost)| format!("{name}|{}", three(cost))),
+    );
+    table(
+        &format!("Instructions for a 64 KiB region among many: {flavour}"),
+        "Live regions|One more|Mean of all|Floor's mean",
+        probes.crowds.iter().map(|crowd| {
+            let costs = [crowd.median, crowd.mean, crowd.floor_mean].map(short);
+            format!("{}|{}", crowd.live, costs.join("|"))
+        }),
+    );
+}
+
+/// Cells are separated by `|`.
+fn table(title: &str, head: &str, rows: impl Iterator<Item = String>) {
+    let rule = head.split('|').map(|_| "---").collect::<Vec<_>>().join("|");
+    let lines: Vec<_> = [head.into(), rule].into_iter().chain(rows).collect();
+    let mut widths = vec![0; head.split('|').count()];
+    for line in &lines {
+        for (width, cell) in widths.iter_mut().zip(line.split('|')) {
+            *width = cell.len().max(*width);
+        }
+    }
+    println!("\n{title}\n");
+    for line in &lines {
+        for (width, cell) in widths.iter().zip(line.split('|')) {
+            print!("| {cell:width$} ");
+        }
+        println!("|");
+    }
+}
+
+fn three(costs: Trio<u64>) -> String {
+    [costs.ours, costs.c, costs.floor].map(short).join("|")
+}
+
+/// At least three digits, as in `12.3 k`.
+fn short(count: u64) -> String {
+    let (value, unit) = match count {
+        ..10_000 => return count.to_string(),
+        10_000..1_000_000 => (count as f64 / 1e3, 'k'),
+        _ => (count as f64 / 1e6, 'M'),
+    };
+    let decimals = usize::from(value < 100.0) + usize::from(value < 10.0);
+    format!("{value:.decimals$} {unit}")
+}

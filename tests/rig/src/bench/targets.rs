@@ -1,0 +1,97 @@
+//! The module's targets, each with the worst figure of the run. They hold in the default mode.
+
+use guest::bench::{Pages, GIB, MIB};
+use guest::module::Mode;
+use guest::sim::GPU_PAGE;
+
+use super::{ratio, Report, Row};
+
+/// A figure that should not exceed its limit.
+pub struct Target {
+    pub measure: &'static str,
+    pub limit: f64,
+    pub worst: f64,
+}
+
+pub fn all(report: &Report) -> Vec<Target> {
+    let rows = || report.rows_in(Mode::Persistent);
+    let flavours = || report.flavours.iter();
+    let probes = || flavours().map(|details| &details.probes);
+    let pages = |row: &Row| row.cell.bytes / GPU_PAGE;
+    let per_page = |row: &Row| ratio(row.costs.median.ours, pages(row));
+    let pairs = || rows().flat_map(|a| rows().map(move |b| (a, b)));
+    let alike = |a: &Row, b: &Row| {
+        (a.flavour, a.cell.layout, a.cell.threads) == (b.flavour, b.cell.layout, b.cell.threads)
+    };
+
+    vec![
+        target(
+            "Pages pinned per page registered",
+            1.0,
+            rows().map(|row| ratio(row.costs.pinned_pages.ours, pages(row))),
+        ),
+        target(
+            "Cost over the floor's, contiguous, from 2 MiB",
+            1.1,
+            rows()
+                .filter(|row| row.cell.layout == Pages::Contiguous && row.cell.bytes >= 2 * MIB)
+                .map(|row| ratio(row.costs.median.ours, row.costs.median.floor)),
+        ),
+        target(
+            "Cost over the C module's, any size or layout",
+            1.05,
+            rows().map(|row| ratio(row.costs.median.ours, row.costs.median.c)),
+        ),
+        target(
+            "Cost over the C module's, declining host memory",
+            1.05,
+            probes()
+                .flat_map(|probes| &probes.declines)
+                .map(|(_, cost)| ratio(cost.ours, cost.c)),
+        ),
+        target(
+            "Scatterlist entries for an aligned contiguous GiB",
+            1.0,
+            probes().map(|probes| probes.entries_per_gib.ours as f64),
+        ),
+        target(
+            "Bytes held for a contiguous GiB",
+            511.0,
+            flavours().map(|details| details.bytes_per_region as f64),
+        ),
+        target(
+            "Cost among 100,000 regions over that among 100",
+            1.2,
+            probes().map(|probes| ratio(probes.crowds[1].median, probes.crowds[0].median)),
+        ),
+        target(
+            "Cost per page at 64 GiB over that at 1 GiB",
+            1.2,
+            pairs()
+                .filter(|(a, b)| alike(a, b) && (a.cell.bytes, b.cell.bytes) == (64 * GIB, GIB))
+                .map(|(a, b)| per_page(a) / per_page(b)),
+        ),
+        target(
+            "Cost of one flavour over the other's",
+            1.05,
+            pairs()
+                .filter(|(a, b)| a.cell == b.cell)
+                .map(|(a, b)| ratio(a.costs.median.ours, b.costs.median.ours)),
+        ),
+        target(
+            "Extra pages pinned in revoking mode",
+            1.0,
+            (report.rows_in(Mode::Revoking))
+                .map(|row| row.costs.pinned_pages.ours as f64 - pages(row) as f64),
+        ),
+    ]
+}
+
+/// With no figures the worst is NaN, which meets no limit.
+fn target(measure: &'static str, limit: f64, figures: impl Iterator<Item = f64>) -> Target {
+    Target {
+        measure,
+        limit,
+        worst: figures.fold(f64::NAN, f64::max),
+    }
+}
