@@ -47,7 +47,7 @@ ifeq ($(TOOL),)
 	MAKEFLAGS= $(CARGO) build --release --locked --package nv-peer-mem
 endif
 
-install: $(tool_if_absent) $(all_if_absent) $(filter all,$(MAKECMDGOALS))
+install: $(tool_if_absent) $(all_if_absent) $(if $(filter all clean,$(MAKECMDGOALS)),all)
 	@$(tool) verify $(target_options) $(call modules_in,$(BUILD_DIR))
 	mkdir -p $(call quote,$(install_dir))
 	@set -e; from=$(call quote,$(BUILD_DIR)); to=$(call quote,$(install_dir)); \

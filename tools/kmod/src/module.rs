@@ -91,10 +91,9 @@ impl Module {
 
     /// The name that the module has once loaded, which need not be its file's.
     pub fn name(&self) -> String {
-        match self.info("name") {
-            Some(name) => name.escape_debug().to_string(),
-            None => name_of_file(&self.path),
-        }
+        let name = self.info("name").map(str::to_owned);
+        let name = name.unwrap_or_else(|| name_of_file(&self.path));
+        name.escape_debug().to_string()
     }
 
     /// The kernel release that the module was built for.

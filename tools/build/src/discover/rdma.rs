@@ -133,7 +133,7 @@ impl Search<'_> {
     pub(crate) fn header(&self, core: &Provider) -> Found<PathBuf> {
         let mut trees = self.trees();
         if self.args.ofa_kernel.is_none() {
-            trees.extend(self.kernel_trees());
+            trees.extend(self.kernel_trees(core));
         }
         let mut searched = Vec::new();
         for tree in trees {
@@ -155,8 +155,10 @@ impl Search<'_> {
     fn header_in(&self, tree: &Tree, core: &Provider) -> Result<PathBuf, String> {
         let header = tree.root.resolve(tree.dir.join(HEADER));
         let header = header.map_err(|_| "absent".to_owned())?;
-        let crc = |provider: &Provider| provider.export(RDMA_SYMBOL)?.crc;
-        let listed = tree.symvers().as_ref().and_then(exporter);
+        let listed = match tree.symvers() {
+            Some(own) => Some(exporter(&own).ok_or("its Module.symvers lacks the API")?),
+            None => None,
+        };
         match (listed.as_ref().and_then(crc), crc(core)) {
             // Equal CRCs mean equal types, whichever kernel the tree was made for.
             (Some(listed), Some(real)) if listed == real => Ok(header),
@@ -221,7 +223,7 @@ impl Search<'_> {
     }
 
     /// The kernel's own headers, which Debian's layout splits over two trees.
-    fn kernel_trees(&self) -> impl Iterator<Item = Tree> {
+    fn kernel_trees(&self, core: &Provider) -> impl Iterator<Item = Tree> {
         let link = |name| Tree {
             root: self.target.root.clone(),
             dir: format!("/lib/modules/{}/{name}", self.target.release).into(),
@@ -236,12 +238,14 @@ impl Search<'_> {
             None => link("build"),
         };
         // `source` has no symbol versions of its own, so only the kernel's can vouch for it.
-        let source = self.kernel.and_then(|kernel| exporter(&kernel.symvers));
-        let split = build.root.resolve(build.dir.join(HEADER)).is_err();
-        [build]
-            .into_iter()
-            .chain(source.filter(|_| split).map(|_| link("source")))
+        let in_box = self.kernel.and_then(|kernel| exporter(&kernel.symvers));
+        let source = in_box.filter(|in_box| crc(in_box) == crc(core));
+        [build].into_iter().chain(source.map(|_| link("source")))
     }
+}
+
+fn crc(core: &Provider) -> Option<u32> {
+    core.export(RDMA_SYMBOL)?.crc
 }
 
 /// The module that a `Module.symvers` credits with the API.

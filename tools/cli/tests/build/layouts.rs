@@ -145,10 +145,16 @@ fn peer_mem_h_is_found_in_every_layout() {
 fn an_in_box_api_is_used_unless_ofed_overrides_it() {
     let system = System::complete();
     system.remove(OFED);
+    let header = format!("{KDIR}/include/rdma/peer_mem.h");
+    system.write(&header, "in-box header\n");
     system.write(
-        &format!("{KDIR}/include/rdma/peer_mem.h"),
-        "in-box header\n",
+        "lib/modules/$K/source/include/rdma/peer_mem.h",
+        "split header\n",
     );
+    system
+        .make(&[])
+        .fails(&["its Module.symvers lacks the API"]);
+
     let listed = "0x00000009\tib_register_peer_memory_client\tcore/ib_core\tEXPORT_SYMBOL\t\n";
     system.append(&format!("{KDIR}/Module.symvers"), listed);
     system.module("lib/modules/$K/kernel/ib_uverbs.ko", &core("ib_uverbs", 9));
@@ -158,6 +164,8 @@ fn an_in_box_api_is_used_unless_ofed_overrides_it() {
     system.remove(CORE);
     system.yields(&Fixture::new("m", "GPL", K).import("ib_register_peer_memory_client", 9));
     system.make(&[]).passes(&["in-box header"]);
+    system.remove(&header);
+    system.make(&[]).passes(&["split header"]);
 }
 
 #[test]
