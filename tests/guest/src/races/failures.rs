@@ -284,6 +284,7 @@ fn each_allocation_of_a_region_fails(stage: &mut Stage) -> Result<()> {
     // The module's tables grow with their first entry.
     stage.reload()?;
     starve_registrations(stage, "core.acquire", 2)?;
+    ensure!(stage.counted("failures_no_memory")? > 0, "none was ours");
 
     // The way down must not depend on memory.
     for nth in 1.. {
