@@ -82,6 +82,8 @@ fn every_consumer() -> Result<()> {
         "memory_peers" => (&[], &[]),
         _ => (&OLD, &EITHER),
     };
+    // Without it, `doctor` cannot rule out a conflict.
+    fs::create_dir_all("/etc")?;
     for mode in [Mode::Persistent, Mode::Revoking] {
         ensure!(
             kernel::insmod("nv_peer_mem_alias", "").is_err(),
