@@ -8,7 +8,7 @@ use nv_peer_mem_verbs::Device;
 use serde::{Deserialize, Serialize};
 
 use super::clients::{interleave, Trio};
-use super::median;
+use super::{median, quartiles};
 use crate::fixture::{counting, expect_idle};
 use crate::module::{self, Mode};
 use crate::setup::RDMA_DEVICE;
@@ -38,8 +38,7 @@ pub struct Costs {
     /// Of all calls into the client, from `acquire` to `release`.
     #[serde(flatten)]
     pub median: Trio<u64>,
-    pub min: Trio<u64>,
-    pub max: Trio<u64>,
+    pub quartiles: Trio<[u64; 2]>,
     pub samples: usize,
     /// Medians of the whole library calls.
     pub ibv_reg_mr: Trio<u64>,
@@ -75,11 +74,11 @@ pub fn measure(cell: &Cell) -> Result<Costs> {
     let taken = interleave(mode, samples, || sample(&device, &buffers, cycles))?;
     expect_idle()?;
 
+    let client = taken.map(|all| quartiles(all.iter().map(|sample| sample.client)));
     let medians = |of: fn(&Sample) -> u64| taken.map(|all| median(all.iter().map(of)));
     Ok(Costs {
-        median: medians(|sample| sample.client),
-        min: taken.map(|all| all.iter().fold(u64::MAX, |min, s| min.min(s.client))),
-        max: taken.map(|all| all.iter().fold(0, |max, s| max.max(s.client))),
+        median: client.map(|&[_, median, _]| median),
+        quartiles: client.map(|&[lower, _, upper]| [lower, upper]),
         samples,
         ibv_reg_mr: medians(|sample| sample.register),
         ibv_dereg_mr: medians(|sample| sample.deregister),

@@ -41,9 +41,13 @@ fn print(value: impl Serialize) -> Result<()> {
     Ok(())
 }
 
-/// The middle one of an odd number of values.
-fn median(values: impl IntoIterator<Item = u64>) -> u64 {
+/// The lower quartile, the median and the upper quartile of an odd number of values.
+fn quartiles(values: impl IntoIterator<Item = u64>) -> [u64; 3] {
     let mut values: Vec<_> = values.into_iter().collect();
     values.sort_unstable();
-    values[values.len() / 2]
+    [1, 2, 3].map(|quarters| values[values.len() * quarters / 4])
+}
+
+fn median(values: impl IntoIterator<Item = u64>) -> u64 {
+    quartiles(values)[1]
 }

@@ -28,17 +28,18 @@ pub fn print(report: &Report) {
 }
 
 fn costs(Row { cell, costs, .. }: &Row) -> String {
-    let (median, min, max) = (costs.median, costs.min, costs.max);
-    let spread = ratio(max.ours - min.ours, median.ours)
-        .max(ratio(max.c - min.c, median.c))
-        .max(ratio(max.floor - min.floor, median.floor));
+    let Trio { ours, c, floor } = costs.quartiles.map(|&[low, high]| ratio(high - low, low));
+    let spread = match costs.samples {
+        1 => "-".into(),
+        _ => format!("{:.1}%", 100.0 * ours.max(c).max(floor)),
+    };
+    let median = costs.median;
     format!(
-        "{}|{}|{}|{}|{:.0}%|{:.2}|{:.2}|{}",
+        "{}|{}|{}|{}|{spread}|{:.2}|{:.2}|{}",
         layout_name(cell.layout),
         cell.threads,
         size(cell.bytes),
         three(median),
-        spread * 100.0,
         ratio(median.ours, median.floor),
         ratio(median.c, median.ours),
         three(costs.ibv_reg_mr),
