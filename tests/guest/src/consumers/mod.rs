@@ -13,6 +13,7 @@ use anyhow::{ensure, Context, Result};
 
 use crate::command::{expect, mentions};
 use crate::fixture::{counting, with_module};
+use crate::kernel::Log;
 use crate::module;
 use crate::setup::RDMA_DEVICE;
 use crate::sim::{Buffer, GPU_PAGE};
@@ -109,12 +110,15 @@ fn succeeds(mut program: Command) -> Result<()> {
 }
 
 fn fails_to_register(mut program: Command) -> Result<()> {
+    let mut log = Log::from_now()?;
     let moved = counting(|| {
         let output = program.output().context("cannot start the program")?;
         let printed = [output.stdout, output.stderr].concat();
         let printed = String::from_utf8_lossy(&printed);
         ensure!(!output.status.success(), "it succeeded:\n{printed}");
-        mentions(&printed, &["ibv_reg_mr(", "Bad address"])
+        // In a rendezvous UCX keeps quiet about the failure, and aborts later.
+        let refusal = format!("rxe_reg_user_mr: returned err = -{}", libc::EFAULT);
+        mentions(&log.lines()?.join("\n"), &[&refusal]).context(printed.into_owned())
     })?["dma_bytes"];
     ensure!(moved == 0, "{moved} bytes moved by DMA");
     Ok(())
