@@ -7,7 +7,7 @@ use std::path::Path;
 use anyhow::{ensure, Context, Result};
 use nv_peer_mem_kmod::{self as kmod, Symvers};
 use rig::build::installed::Installed;
-use rig::{cache, files, Flavour, Job, Kernel, Module, Nvidia};
+use rig::{cache, files, Flavour, Job, Kernel, Module, Nvidia, Root};
 
 use super::reading::agrees_with_modpost;
 
@@ -22,6 +22,7 @@ pub fn jobs() -> Vec<Job> {
         Job::host("matrix/headers/525", headers_of_525),
         Job::host("matrix/headers/470", headers_of_470),
         Job::host("matrix/headers/basic_peer_client", basic_peer_client),
+        Job::host("matrix/headers/old_bindgen", old_bindgen),
     ]
 }
 
@@ -57,8 +58,7 @@ fn real_driver(package: &str, licence: &str) -> Result<()> {
     let log = &module.log;
     ensure!(log.contains(&format!(", {licence} (")), "the log:\n{log}");
     let symvers = Symvers::open(symvers)?;
-    let ours = kmod::Module::open(&module.path)?;
-    let mut imports = ours.imports.clone();
+    let mut imports = kmod::Module::open(&module.path)?.imports;
     imports.retain(|import| import.name.starts_with("nvidia_p2p_"));
     ensure!(imports.len() == 6, "it imports {imports:?}");
     for import in imports {
@@ -66,29 +66,29 @@ fn real_driver(package: &str, licence: &str) -> Result<()> {
         let same = import.crc.is_some() && import.crc == export.crc;
         ensure!(same, "{import:?} is not {export:?}");
     }
-    let depends = ours.info("depends").unwrap_or_default();
-    ensure!(depends.split(',').any(|d| d == "nvidia"), "{depends}");
     Ok(())
 }
 
-/// Builds against the simulators, with `NV_P2P_H` naming another driver's header.
-fn with_header(nv_p2p_h: &Path) -> Result<Module> {
+/// Builds against the simulators, with make's `variable` naming a file of another release.
+fn with(variable: &str, file: &Path) -> Result<Module> {
     let (kernel, installed) = bookworm()?;
-    let chosen = format!("NV_P2P_H={}", nv_p2p_h.display());
+    let chosen = format!("{variable}={}", file.display());
     let flavour = Flavour::Portable;
     rig::build::module::build_against(&kernel, flavour, &installed, &[&chosen], |_| Ok(()))
 }
 
 fn headers_of_525() -> Result<()> {
     let header = Nvidia::bookworm("nvidia-tesla-kernel-dkms")?.nv_p2p_h();
-    let log = with_header(&header)?.log;
+    let log = with("NV_P2P_H", &header)?.log;
     ensure!(log.contains("tesla-525."), "the log:\n{log}");
     Ok(())
 }
 
 fn headers_of_470() -> Result<()> {
     let header = Nvidia::bookworm("nvidia-tesla-470-kernel-dkms")?.nv_p2p_h();
-    let error = with_header(&header).err().context("the build passed")?;
+    let error = with("NV_P2P_H", &header)
+        .err()
+        .context("the build passed")?;
     let error = format!("{error:#}");
     let reasons = ["nvidia_p2p_get_pages_persistent", "525.105.17"];
     ensure!(reasons.iter().all(|part| error.contains(part)), "{error}");
@@ -106,4 +106,16 @@ fn basic_peer_client() -> Result<()> {
     installed.peer_mem_h = cache::scratch().join("basic/peer_mem.h");
     files::write(&installed.peer_mem_h, [before, after].concat())?;
     super::build(&kernel, Flavour::Portable, &installed).map(drop)
+}
+
+/// Debian 12's, with the libclang of its time.
+fn old_bindgen() -> Result<()> {
+    let root = Root::mixed()?;
+    root.install(&["libclang1-14/bookworm"])?;
+    let dir = cache::step("old-bindgen", &root, "fetching bindgen 0.60", |dir| {
+        root.unpack(&["bindgen/bookworm"], dir)
+    })?;
+    let log = with("BINDGEN", &dir.join("usr/bin/bindgen"))?.log;
+    ensure!(!log.to_lowercase().contains("warning"), "it warns:\n{log}");
+    Ok(())
 }

@@ -66,11 +66,18 @@ fn simulators(kernel: &Kernel) -> Result<(Sim, Installed)> {
     Ok((sim, Installed::simulated(&dir, nvidia)))
 }
 
-/// A build without a warning from the compilers, objtool or modpost.
+/// A build without a warning from the compilers, objtool or modpost. modprobe must learn of the
+/// driver even from a kernel without symbol versions, such as Debian's 7.2.
 fn build(kernel: &Kernel, flavour: Flavour, installed: &Installed) -> Result<Module> {
     let module = module::build_against(kernel, flavour, installed, &[], |_| Ok(()))?;
     let log = &module.log;
     ensure!(!log.to_lowercase().contains("warning"), "it warns:\n{log}");
+    let file = nv_peer_mem_kmod::Module::open(&module.path)?;
+    let depends = file.info("depends").unwrap_or_default();
+    ensure!(
+        depends.split(',').any(|d| d == "nvidia"),
+        "it depends on {depends}"
+    );
     Ok(module)
 }
 
