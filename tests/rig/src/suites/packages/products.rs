@@ -41,6 +41,7 @@ pub fn archive() -> Result<PathBuf> {
             .arg("-C")
             .arg(&repository)
             .arg("dist")
+            .env("SOURCE_DATE_EPOCH", "1700000000")
             .run()?;
         Ok(std::fs::rename(
             repository.join("dist").join(&file),
@@ -55,27 +56,22 @@ pub fn in_archive(builder: &mut Sandbox, out: &Path, script: &str) -> Result<()>
     let archive = archive()?;
     let [kernel, _] = roots::kernels()?;
     builder.ok(&format!("tar -C /srv -xf '{}'", archive.display()))?;
-    // All builds share what cargo and the module's build can keep. cargo goes by file times, so it
-    // has to be told of new sources.
+    // All builds share what cargo and the module's build can keep. cargo goes by file times, which
+    // the archive fixes, so it has to be told of new sources.
     cache::workspace("packages", |shared| {
-        let stamp = shared.join("sources");
-        let archive = archive.to_string_lossy();
-        let known = files::text(&stamp).is_ok_and(|last| last == archive);
-        let forget = if known {
-            ""
-        } else {
-            "rm -rf \"$CARGO_TARGET_DIR\"/release/.fingerprint/nv-peer-mem*"
-        };
         let (out, shared, kernel) = (out.display(), shared.display(), &kernel.release);
         let whole = format!(
-            "set -e; cd /srv/nvidia_peer_memory-{VERSION}; out='{out}' kernel={kernel}
-            export CARGO_TARGET_DIR='{shared}/target' MAKEFLAGS='CACHE_DIR={shared}/core'
-            {forget}
-            {script}"
+            r#"set -e; cd /srv/nvidia_peer_memory-{VERSION}
+            out='{out}' shared='{shared}' kernel={kernel}
+            export CARGO_TARGET_DIR="$shared/target" MAKEFLAGS="CACHE_DIR=$shared/core"
+            if ! diff -rq tools "$shared/tools"; then
+                rm -rf "$shared"/{{tools,target/release/.fingerprint/nv-peer-mem*}}
+                cp -r tools "$shared"
+            fi
+            {script}"#
         );
         files::write(builder.file("/srv/build.sh"), whole)?;
-        builder.ok("unshare --net bash /srv/build.sh")?;
-        files::write(stamp, &*archive)
+        builder.ok("unshare --net bash /srv/build.sh")
     })
 }
 
