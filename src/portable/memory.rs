@@ -77,7 +77,10 @@ impl<T> Drop for Array<T> {
 ///
 /// Owns one reference to an initialised value from `nvpm_shared_alloc`. The value is used only
 /// under its mutex, or by the owner of the last reference.
-pub(crate) struct Shared<T>(NonNull<T>);
+pub(crate) struct Shared<T>(NonNull<T>, Invariant<T>);
+
+/// Every clone can write the value, so no clone may take it for a supertype.
+type Invariant<T> = PhantomData<fn(T) -> T>;
 
 // SAFETY: The mutex gives one thread at a time access, and any thread may drop the value.
 unsafe impl<T: Send> Send for Shared<T> {}
@@ -88,7 +91,7 @@ impl<T> Clone for Shared<T> {
     fn clone(&self) -> Self {
         // SAFETY: By the type invariant the count is above zero.
         unsafe { c::nvpm_shared_get(self.0.as_ptr().cast()) };
-        Self(self.0)
+        Self(self.0, PhantomData)
     }
 }
 
@@ -156,7 +159,7 @@ impl Memory for Linux {
         let memory = NonNull::new(memory.cast()).ok_or(NoMemory)?;
         // SAFETY: There is room for one `T`.
         unsafe { memory.write(value) };
-        Ok(Shared(memory))
+        Ok(Shared(memory, PhantomData))
     }
 
     fn array<T: Send + Unpin + 'static>(
