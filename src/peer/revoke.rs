@@ -163,7 +163,14 @@ impl<P: Platform> Revocable<P> {
         let backing = back(&this.state);
         drop(pins);
 
-        let backing = backing.inspect_err(|_| this.put_tripwire(driver))?;
+        let backing = backing.map_err(|refusal| {
+            this.put_tripwire(driver);
+            match refusal {
+                // The next client could pin new memory at this address, and would never revoke it.
+                Refusal::Declined if this.state.lock().freed => Failure::FREED.into(),
+                _ => refusal,
+            }
+        })?;
         this.state.lock().backing = Some(backing);
         Ok(this)
     }

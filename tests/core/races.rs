@@ -37,6 +37,12 @@ fn free_during_registration() {
             }
             Err(errno) => {
                 LOST.fetch_add(node.counter("failures_freed") as usize, Relaxed);
+                let (pinned, mig) = {
+                    let gpu = &node.world.facts().gpu;
+                    (gpu.pages_pinned > 0, gpu.refuses_persistent)
+                };
+                // No other client may be asked for memory whose free the tripwire has seen.
+                assert!(mig || pinned == (node.counter("declined") == 0));
                 assert_eq!(errno, Errno::EFAULT);
             }
         }
