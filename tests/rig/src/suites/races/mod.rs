@@ -47,6 +47,8 @@ pub fn jobs() -> Vec<Job> {
 fn machine(kernel: &Kernel, flavour: Flavour) -> Result<Machine> {
     let mut machine = Machine::with_module(kernel, flavour)?;
     machine.cpus = 1;
+    // A task that sleeps through a grace period, as every unload does, would pass for blocked.
+    machine.cmdline.push("rcupdate.rcu_expedited=1".into());
     // Deadlocks are found without this limit.
     machine.timeout = Duration::from_secs(3600);
     Ok(machine)
