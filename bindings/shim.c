@@ -11,6 +11,7 @@
 #define pr_fmt(fmt) KBUILD_MODNAME ": " fmt
 
 #include <linux/capability.h>
+#include <linux/delay.h>
 #include <linux/dma-mapping.h>
 #include <linux/jiffies.h>
 #include <linux/kthread.h>
@@ -111,6 +112,11 @@ u32 nvpm_cpu(void)
 u64 nvpm_seconds(void)
 {
 	return get_jiffies_64() / HZ;
+}
+
+void nvpm_sleep_ms(u32 ms)
+{
+	msleep(ms);
 }
 
 static DECLARE_WAIT_QUEUE_HEAD(worker_queue);

@@ -30,6 +30,7 @@ u32 nvpm_current_process(u8 name[16]);
 bool nvpm_is_admin(void);
 u32 nvpm_cpu(void);
 u64 nvpm_seconds(void);
+void nvpm_sleep_ms(u32 ms);
 
 int nvpm_worker_start(int (*run)(void *), void *data, struct task_struct **worker);
 void nvpm_worker_stop(struct task_struct *worker);

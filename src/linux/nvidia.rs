@@ -5,7 +5,7 @@
 use super::{bindings as c, dma::Nic, module, Flavour, Linux};
 use crate::peer::{
     failure::{Errno, Failure, Refusal},
-    format::{self, Shape, Table},
+    format::{self, Memory, Shape, Table},
     platform::{Gpu, Level, PersistentPin, RevocablePin},
     range::Pages,
     slots::Key,
@@ -20,6 +20,12 @@ use core::{
 type PageTable = NonNull<c::nvidia_p2p_page_table>;
 
 const PAGES_OF_64K: u32 = c::nvidia_p2p_page_size_type_NVIDIA_P2P_PAGE_SIZE_64KB;
+
+const MEMORY: Memory = if cfg!(target_arch = "aarch64") {
+    Memory::BarOrCoherent
+} else {
+    Memory::Bar
+};
 
 /// Calls one of the driver's get functions. After a failure the pointer may dangle.
 fn get(
@@ -153,7 +159,7 @@ impl RevocablePin for Revocable {
         // SAFETY: By the type invariant the table is alive.
         unsafe { check(self.table, self.pages) }?;
         // SAFETY: The table is alive.
-        format::allow_own_mapping(unsafe { (*self.table.as_ptr()).version })?;
+        format::allow_own_mapping(unsafe { (*self.table.as_ptr()).version }, MEMORY)?;
         // SAFETY: The table is alive and has that many entries, as just checked.
         let pages =
             unsafe { slice::from_raw_parts((*self.table.as_ptr()).pages, self.pages.count()) };
@@ -183,12 +189,17 @@ unsafe extern "C" fn memory_freed(key: *mut c_void) {
 /// Returns once every free callback that had begun has left this module.
 ///
 /// Callbacks run under the driver's lock. The put of a table that the driver does not know takes
-/// that lock and does nothing else, whereas a failing get might return before it.
+/// that lock and does nothing else, whereas a failing get might return before it. So does a put
+/// that cannot allocate, and an unload has no way to fail.
 pub(super) fn wait_for_callbacks() {
     static NO_TABLE: u64 = 0;
 
+    let table = ptr::from_ref(&NO_TABLE).cast_mut().cast();
     // SAFETY: No pin has a static's address.
-    let _ = unsafe { put_revocable(0, ptr::from_ref(&NO_TABLE).cast_mut().cast()) };
+    while unsafe { put_revocable(0, table) } == Err(Errno::ENOMEM) {
+        // SAFETY: Loading and unloading may sleep.
+        unsafe { c::nvpm_sleep_ms(100) };
+    }
 }
 
 impl Gpu for Linux {

@@ -105,7 +105,7 @@ impl Reason {
             Self::Bar1Full => "no room in the GPU's BAR1; register less at once or enlarge BAR1",
             Self::Unsupported => {
                 "the GPU driver does not support this pin; on MIG or vGPU, use driver 555 or \
-                 later, or else persistent_api_support=0"
+                 later, or on x86-64 persistent_api_support=0"
             }
             Self::GpuLost => "the GPU is gone; look for Xid messages in this log",
             Self::DriverError => "the GPU driver refused the pin; look for NVRM messages",

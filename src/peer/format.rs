@@ -43,14 +43,22 @@ impl Table {
     }
 }
 
-/// Checks that the driver which made a page table of this version leaves the mapping of its
-/// addresses to us.
+/// What the addresses in a page table can refer to on this machine.
+#[derive(Clone, Copy, Debug)]
+pub enum Memory {
+    /// A PCI BAR.
+    Bar,
+    /// That, or on Grace Hopper cacheable system memory. The table does not say which.
+    BarOrCoherent,
+}
+
+/// Checks that we may map the addresses in a page table of this version ourselves, as a BAR's.
 ///
-/// From 580 on it checks the PCI topology when it maps, which our own mapping would bypass. Nor
-/// does it still refuse persistent pins for MIG or vGPU, the cases that our mapping is for.
-pub fn allow_own_mapping(version: u32) -> Result<(), Failure> {
-    match version {
-        ..0x2_0000 => Ok(()),
+/// From 580 on the driver checks the PCI topology when it maps, which our own mapping would bypass.
+/// Nor does it still refuse persistent pins for MIG or vGPU, the cases that our mapping is for.
+pub fn allow_own_mapping(version: u32, memory: Memory) -> Result<(), Failure> {
+    match (version, memory) {
+        (..0x2_0000, Memory::Bar) => Ok(()),
         _ => Err(Failure::UNSUPPORTED),
     }
 }

@@ -4,7 +4,7 @@
 
 use nv_peer_mem_core::peer::{
     failure::{Errno, Failure, Reason, Refusal},
-    format::{allow_own_mapping, Shape, Table},
+    format::{allow_own_mapping, Memory, Shape, Table},
 };
 
 #[test]
@@ -80,6 +80,13 @@ fn a_table_of_another_page_size_or_length_is_refused() {
 
 #[test]
 fn we_never_map_behind_a_driver_that_checks_the_topology() {
-    assert_eq!(allow_own_mapping(0x1_0002), Ok(()));
-    assert_eq!(allow_own_mapping(0x2_0000), Err(Failure::UNSUPPORTED));
+    assert_eq!(allow_own_mapping(0x1_0002, Memory::Bar), Ok(()));
+    let result = allow_own_mapping(0x2_0000, Memory::Bar);
+    assert_eq!(result, Err(Failure::UNSUPPORTED));
+}
+
+#[test]
+fn we_never_map_what_may_be_system_memory() {
+    let result = allow_own_mapping(0x1_0002, Memory::BarOrCoherent);
+    assert_eq!(result, Err(Failure::UNSUPPORTED));
 }

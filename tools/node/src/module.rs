@@ -198,7 +198,7 @@ pub fn explain(reason: &str) -> Explanation {
         ),
         "unsupported" => (
             "the driver does not support this pin on this GPU or topology",
-            "on MIG or vGPU, use driver 555 or later, or load the module with persistent_api_support=0",
+            "on MIG or vGPU, use driver 555 or later, or on x86-64 load the module with persistent_api_support=0",
         ),
         "gpu_lost" => ("the GPU was gone", "look for Xid lines in `dmesg`, then reset the GPU or reboot"),
         "driver_error" => ("the NVIDIA driver failed the pin", DRIVER_LOG),

@@ -18,6 +18,7 @@ pub const CASES: &[Case] = cases!(
     table_versions,
     free_under_region,
     full_bar1,
+    without_persistent_pins,
     companion,
 );
 
@@ -89,6 +90,19 @@ fn full_bar1() -> Result<()> {
         let errno = refusal.context("2 MiB fitted into 1 MiB")?.errno;
         ensure!(errno == libc::ENOMEM, "errno {errno}");
         module::status()?.expect(&[("failures_bar1_full", 1)])
+    })
+}
+
+/// MIG and vGPU before driver 555. The module maps the pages itself, but never on arm64.
+fn without_persistent_pins() -> Result<()> {
+    let _driver = Setting::RefusePersistent(true).apply()?;
+    with_module(|gpu, mode| {
+        let result = round_trip(gpu, Layout::SCATTERED, 1, 3 * PAGE);
+        if mode == Mode::Revoking && cfg!(target_arch = "x86_64") {
+            return result;
+        }
+        ensure!(result.is_err(), "it registered");
+        module::status()?.expect(&[("failures_unsupported", 1)])
     })
 }
 

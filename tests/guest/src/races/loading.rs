@@ -11,7 +11,7 @@ use super::stage::{Core, Pinning, Stage};
 use super::watch::eventually;
 use super::{Kind, Scenario};
 use crate::module;
-use crate::sim::Counters;
+use crate::sim::{Counters, Trap};
 
 pub const SCENARIOS: &[Scenario] = &[
     scenario!(unload_while_busy).compared(),
@@ -19,6 +19,9 @@ pub const SCENARIOS: &[Scenario] = &[
     scenario!(register_while_loading).compared(),
     scenario!(unload_while_releasing).kind(Kind::Long),
     scenario!(unload_as_callback_returns)
+        .kind(Kind::Long)
+        .modes(Pinning::REVOCABLE),
+    scenario!(unload_with_no_memory)
         .kind(Kind::Long)
         .modes(Pinning::REVOCABLE),
     scenario!(unload_under_worker)
@@ -89,6 +92,20 @@ fn unload_as_callback_returns(stage: &mut Stage) -> Result<()> {
     let (buffer, region) = stage.registered()?;
     stage.deregister_elsewhere(region)?;
     let race = interleave("free.callback.done", || buffer.free(), || unload(stage))?;
+    Ok(check_waited(race)??)
+}
+
+/// The same, while the driver fails for lack of memory before it reaches that lock.
+fn unload_with_no_memory(stage: &mut Stage) -> Result<()> {
+    let (buffer, region) = stage.registered()?;
+    stage.deregister_elsewhere(region)?;
+    let no_memory = Trap::at("driver.put_pages").fail_always(libc::ENOMEM)?;
+    let free = || {
+        let freed = buffer.free();
+        no_memory.release();
+        freed
+    };
+    let race = interleave("free.callback.done", free, || unload(stage))?;
     Ok(check_waited(race)??)
 }
 
