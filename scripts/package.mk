@@ -34,7 +34,9 @@ uninstall-utils:
 		$(call dest,/usr/bin/nv-peer-mem) $(call dest,/usr/share/man/man1)/nv-peer-mem*.1 \
 		$(call dest,/usr/share/bash-completion/completions/nv-peer-mem) \
 		$(call dest,/usr/share/fish/vendor_completions.d/nv-peer-mem.fish) \
-		$(call dest,/usr/share/zsh/site-functions/_nv-peer-mem)
+		$(call dest,/usr/share/zsh/site-functions/_nv-peer-mem) \
+		$(call dest,/etc)/rc?.d/[KS]??nv_peer_mem \
+		$(call dest,/etc/systemd/system/multi-user.target.wants/nv_peer_mem.service)
 	@rmdir $(call dest,/usr/libexec/nv_peer_mem) 2>/dev/null || true
 
 # These sources build with the command that install-utils installs.

@@ -100,6 +100,7 @@ pub fn archive() -> Result<()> {
         ./create_nv.symvers.sh {0}
         grep -w nvidia_p2p_get_pages nv.symvers
         dkms remove nv_peer_mem/{VERSION} --all
+        update-rc.d nv_peer_mem defaults
         make uninstall-utils
         rm -r /usr/src/nv_peer_mem-{VERSION} /var/cache/nv_peer_mem",
         kernel.release
