@@ -247,8 +247,9 @@ fn starve<T: Send>(point: &str, nth: u32, work: impl FnOnce() -> T + Send) -> Re
     race.second.and(race.first)
 }
 
-/// Registers `pages` scattered pages, failing each allocation after `point` in turn.
-fn starve_registrations(stage: &mut Stage, point: &str, pages: u64) -> Result<()> {
+/// Registers `pages` scattered pages, failing each allocation after `point` in turn. Returns how
+/// many registrations failed.
+fn starve_registrations(stage: &mut Stage, point: &str, pages: u64) -> Result<u32> {
     Countdown::prepare()?;
     let buffer = stage.gpu.alloc(pages * GPU_PAGE, Layout::SCATTERED)?;
     let mut refusals = 0;
@@ -268,16 +269,20 @@ fn starve_registrations(stage: &mut Stage, point: &str, pages: u64) -> Result<()
             break;
         }
     }
-    ensure!(refusals > 0, "no allocation failed");
-    Ok(())
+    Ok(refusals)
 }
 
-/// So many entries make `sg_alloc_table` chain two allocations.
+/// 130 entries make `sg_alloc_table` chain two allocations, and `kvmalloc` fall back to `vmalloc`.
+/// For 64 it has no fallback.
 fn scatterlist_allocation_fails(stage: &mut Stage) -> Result<()> {
-    match (stage.client, stage.mode) {
-        (Client::Ours, Pinning::Mig) => starve_registrations(stage, "core.dma_map", 130),
-        _ => starve_registrations(stage, "driver.dma_map.done", 130),
-    }
+    let point = match (stage.client, stage.mode) {
+        (Client::Ours, Pinning::Mig) => "core.dma_map",
+        _ => "driver.dma_map.done",
+    };
+    starve_registrations(stage, point, 130)?;
+    let refusals = starve_registrations(stage, point, 64)?;
+    ensure!(refusals > 0, "no allocation failed");
+    Ok(())
 }
 
 fn each_allocation_of_a_region_fails(stage: &mut Stage) -> Result<()> {
