@@ -8,11 +8,17 @@ use anyhow::{ensure, Result};
 use rig::process::{tail, Run};
 use rig::{cache, files, Guest, Root};
 
-/// Prints every path that has one of our names.
-const LEFTOVERS: &str =
-    "find /etc /run /usr /var \\( -path '/usr/src/[lr]*' -o -path /usr/include \
-    -o -path /usr/lib/x86_64-linux-gnu -o -name runs -o -name '.cache' \\) -prune \
-    -o \\( -name '*nv?peer?mem*' -o -name '*nvidia?peer?memory*' \\) -print";
+/// A command that prints every path that has one of our names. A sandbox also shows the host's
+/// checkout and cache.
+fn leftovers() -> String {
+    format!(
+        "find /etc /run /usr /var \\( -path '/usr/src/[lr]*' -o -path /usr/include \
+        -o -path /usr/lib/x86_64-linux-gnu -o -path '{}' -o -path '{}' \\) -prune \
+        -o \\( -name '*nv?peer?mem*' -o -name '*nvidia?peer?memory*' \\) -print",
+        files::repo().display(),
+        cache::dir().display()
+    )
+}
 
 pub trait Shell {
     /// Runs a script for bash, and returns its exit code and all that it printed.
@@ -63,7 +69,7 @@ pub trait Shell {
 
     /// Fails unless our files are gone, except for `kept`.
     fn is_clean(&mut self, kept: &str) -> Result<()> {
-        self.prints(LEFTOVERS, kept)?;
+        self.prints(&leftovers(), kept)?;
         self.prints("grep -l nv_peer_mem /lib/modules/*/modules.dep || true", "")
     }
 }

@@ -56,9 +56,9 @@ impl Cell {
     fn summary(&self) -> String {
         const CAUSES: &[(&str, &str)] = &[
             ("use-after-free", "KASAN use after free"),
-            (KASAN, "KASAN"),
             ("NULL pointer", "oops"),
             ("general protection fault", "oops"),
+            (KASAN, "KASAN"),
             ("WARNING:", "kernel warning"),
             (HANG, "hang"),
             ("leak:", "leak"),
@@ -73,11 +73,12 @@ impl Cell {
             Self::Passed => PASS.into(),
             Self::Failed { setup, cause } => {
                 let known = CAUSES.iter().find(|(text, _)| cause.contains(text));
-                let core = setup.rsplit(' ').next().unwrap_or(setup);
-                format!(
-                    "{} ({core})",
-                    known.map_or("failed", |(_, summary)| summary)
-                )
+                let summary = known.map_or("failed", |(_, summary)| summary);
+                // A guest that crashes cannot say how far it had come.
+                match setup.rsplit_once(' ') {
+                    Some((_, core)) => format!("{summary} ({core})"),
+                    None => summary.into(),
+                }
             }
         }
     }
