@@ -1,5 +1,8 @@
 //! What needs no running kernel, and so runs in throw-away roots at full speed.
 
+use std::env;
+use std::path::Path;
+
 use anyhow::{ensure, Result};
 use rig::{cache, files};
 
@@ -108,16 +111,18 @@ pub fn archive() -> Result<()> {
     builder.is_clean("/etc/infiniband/nv_peer_mem.conf")
 }
 
-/// Packages from a clone. Its crates come from the archive instead of the network.
+/// Packages from a clone. Its crates come from the host's downloads instead of the network.
 pub fn git() -> Result<()> {
     let [kernel, _] = roots::kernels()?;
     let (url, out) = (products::repository()?, cache::scratch().join("git"));
     let script = format!(
-        r#"mkdir -p ~/.cargo "$out"
-        sed "s|\"vendor\"|\"$PWD/vendor\"|" .cargo/config.toml >~/.cargo/config.toml
+        r#"mkdir -p "$out" /srv/other
+        sed "s|\"vendor\"|\"$PWD/vendor\"|" .cargo/config.toml >/srv/other/config.toml
         export CARGO_TARGET_DIR=$CARGO_TARGET_DIR.git CARGO_PROFILE_RELEASE_OPT_LEVEL=0
-        export GIT_URL='file://{}'
+        export CARGO_NET_OFFLINE=true GIT_URL='file://{}'
         git clone "$GIT_URL" /srv/clone
+        CARGO_HOME=/srv/other make -C /srv/clone dist 2>&1 | grep 'would delete'
+        test -e vendor/anyhow/Cargo.toml
         cd /srv/clone
         dpkg-buildpackage -us -uc
         test -z "$(git status --porcelain)"
@@ -129,7 +134,18 @@ pub fn git() -> Result<()> {
         tar -tf /srv/nvidia-peer-memory_{VERSION}.orig.tar.gz nvidia-peer-memory-{VERSION}/debian"#,
         url.display()
     );
-    products::in_archive(&mut products::builder()?, &out, &script)?;
+    let mut builder = products::builder()?;
+    // Making the archive downloads every crate.
+    products::archive()?;
+    let home = env::var("HOME").map(|home| home + "/.cargo");
+    let cargo_home = env::var("CARGO_HOME").or(home)?;
+    for part in ["config.toml", "registry/cache", "registry/index"] {
+        let from = Path::new(&cargo_home).join(part);
+        if from.exists() {
+            builder.add(&format!("/root/.cargo/{part}"), &from)?;
+        }
+    }
+    products::in_archive(&mut builder, &out, &script)?;
     let mut node = products::dkms_node(&out)?;
     node.ok("dpkg -i /srv/ofed.deb /srv/driver.deb")?;
     node.ok(INSTALL)?;
