@@ -4,6 +4,7 @@
 
 use std::env;
 use std::ffi::OsStr;
+use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
@@ -71,27 +72,47 @@ pub(crate) fn with_library(compilers: &[Rustc], distro: Distro) -> Found<(Rustc,
     .searched(searched))
 }
 
-/// A bindgen that can load libclang.
+/// A bindgen that can load libclang, and understands it.
 pub(crate) fn bindgen(distro: Distro) -> Found<PathBuf> {
+    /// Before 0.62, bindgen cannot name this inner struct with libclang 16 or later.
+    const PROBE: &str = "struct outer { struct { int field; } inner; };";
+
     let mut searched = Vec::new();
     for program in candidates("BINDGEN", "bindgen") {
-        match output(&program, &["/dev/null", "--", "-xc"]) {
+        match filter(&program, &["/dev/stdin", "--", "-xc"], PROBE) {
             Ok(_) => return Ok(program),
             Err(why) => searched.push(place(program, why)),
         }
     }
     let install = distro.install("bindgen", "bindgen", "bindgen-cli clang-libs");
-    let what = "A working bindgen was not found";
-    Err(Missing::new(what, format!("{install}, or set BINDGEN")).searched(searched))
+    let fix = format!(
+        "{install}, or set BINDGEN; for one before 0.62, set LIBCLANG_PATH to libclang 15 or older"
+    );
+    Err(Missing::new("A working bindgen was not found", fix).searched(searched))
 }
 
 /// What a program prints, or one line on why it failed.
 pub(crate) fn output(program: impl AsRef<OsStr>, args: &[&str]) -> Result<String, String> {
-    let ran = Command::new(program)
-        .args(args)
-        .stdin(Stdio::null())
-        .output();
-    let ran = ran.map_err(|error| match error.kind() {
+    filter(program, args, "")
+}
+
+/// As [`output`], with a short `input`.
+fn filter(program: impl AsRef<OsStr>, args: &[&str], input: &str) -> Result<String, String> {
+    let run = || {
+        let mut child = Command::new(program)
+            .args(args)
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped())
+            .spawn()?;
+        // A program that ends without reading is judged by its status.
+        let _ = child
+            .stdin
+            .take()
+            .map(|mut pipe| pipe.write_all(input.as_bytes()));
+        child.wait_with_output()
+    };
+    let ran = run().map_err(|error| match error.kind() {
         std::io::ErrorKind::NotFound => "not installed".to_owned(),
         _ => error.to_string(),
     })?;

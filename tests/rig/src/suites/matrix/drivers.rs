@@ -2,8 +2,6 @@
 
 //! Builds against NVIDIA's real drivers and against other releases' headers. None is loaded.
 
-use std::path::Path;
-
 use anyhow::{ensure, Context, Result};
 use nv_peer_mem_kmod::{self as kmod, Symvers};
 use rig::build::installed::Installed;
@@ -69,24 +67,26 @@ fn real_driver(package: &str, licence: &str) -> Result<()> {
     Ok(())
 }
 
-/// Builds against the simulators, with make's `variable` naming a file of another release.
-fn with(variable: &str, file: &Path) -> Result<Module> {
+/// Builds against the simulators, with these `variables` of make.
+fn with(variables: &[&str]) -> Result<Module> {
     let (kernel, installed) = bookworm()?;
-    let chosen = format!("{variable}={}", file.display());
     let flavour = Flavour::Portable;
-    rig::build::module::build_against(&kernel, flavour, &installed, &[&chosen], |_| Ok(()))
+    rig::build::module::build_against(&kernel, flavour, &installed, variables, |_| Ok(()))
+}
+
+fn with_header_of(package: &str) -> Result<Module> {
+    let header = Nvidia::bookworm(package)?.nv_p2p_h();
+    with(&[&format!("NV_P2P_H={}", header.display())])
 }
 
 fn headers_of_525() -> Result<()> {
-    let header = Nvidia::bookworm("nvidia-tesla-kernel-dkms")?.nv_p2p_h();
-    let log = with("NV_P2P_H", &header)?.log;
+    let log = with_header_of("nvidia-tesla-kernel-dkms")?.log;
     ensure!(log.contains("tesla-525."), "the log:\n{log}");
     Ok(())
 }
 
 fn headers_of_470() -> Result<()> {
-    let header = Nvidia::bookworm("nvidia-tesla-470-kernel-dkms")?.nv_p2p_h();
-    let error = with("NV_P2P_H", &header)
+    let error = with_header_of("nvidia-tesla-470-kernel-dkms")
         .err()
         .context("the build passed")?;
     let error = format!("{error:#}");
@@ -108,14 +108,19 @@ fn basic_peer_client() -> Result<()> {
     super::build(&kernel, Flavour::Portable, &installed).map(drop)
 }
 
-/// Debian 12's, with the libclang of its time.
+/// Debian 12's works with the libclang of its time, and takes a newer one if that is there.
 fn old_bindgen() -> Result<()> {
     let root = Root::mixed()?;
     root.install(&["libclang1-14/bookworm"])?;
     let dir = cache::step("old-bindgen", &root, "fetching bindgen 0.60", |dir| {
         root.unpack(&["bindgen/bookworm"], dir)
     })?;
-    let log = with("BINDGEN", &dir.join("usr/bin/bindgen"))?.log;
+    let bindgen = format!("BINDGEN={}/usr/bin/bindgen", dir.display());
+    let error = with(&[&bindgen]).err().context("the build passed")?;
+    let error = format!("{error:#}");
+    ensure!(error.contains("set LIBCLANG_PATH"), "{error}");
+
+    let log = with(&[&bindgen, "LIBCLANG_PATH=/usr/lib/llvm-14/lib"])?.log;
     ensure!(!log.to_lowercase().contains("warning"), "it warns:\n{log}");
     Ok(())
 }
