@@ -5,7 +5,8 @@ use std::fs::File;
 use std::io::BufWriter;
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::time::Duration;
+use std::sync::LazyLock;
+use std::time::{Duration, Instant};
 
 use anyhow::{ensure, Context, Result};
 
@@ -17,6 +18,16 @@ use crate::{cache, files, Arch, Guest, Kernel, Root};
 /// Keeps a busy host from looking like a fault of the guest.
 const PATIENCE: &str = "nosoftlockup nmi_watchdog=0 rcupdate.rcu_cpu_stall_suppress=1 \
                         no_timer_check tsc=reliable";
+
+/// The rate of the host's cycle counter, which QEMU passes on. On a busy host a guest can misjudge
+/// it severalfold, and its time limits with it.
+static TSC_KHZ: LazyLock<u128> = LazyLock::new(|| {
+    // SAFETY: Every x86-64 processor has this instruction.
+    let cycles = || unsafe { std::arch::x86_64::_rdtsc() };
+    let (start, first) = (Instant::now(), cycles());
+    std::thread::sleep(Duration::from_millis(250));
+    u128::from(cycles() - first) * 1000 / start.elapsed().as_micros()
+});
 
 /// A guest to boot, as often as needed. It has no network device.
 #[derive(Clone)]
@@ -161,6 +172,9 @@ impl Machine {
         };
         let mut cmdline =
             format!("console={tty} loglevel=5 oops=panic panic=-1 printk.devkmsg=on {PATIENCE}");
+        if self.kernel.arch == Arch::Amd64 && !self.qemu_args.contains(&"-icount".into()) {
+            cmdline += &format!(" tsc_early_khz={}", *TSC_KHZ);
+        }
         let mut qemu = root.command(program);
         qemu.current_dir(dir)
             .args(["-nodefaults", "-no-reboot", "-display", "none"])
