@@ -41,6 +41,8 @@ pub enum Kind {
     Quick,
     /// Any kernel will do.
     Long,
+    /// It is brief on a stock kernel, and would take an hour on the debug kernel.
+    Repetitive,
     /// It needs a kernel with fault injection.
     Injected,
 }

@@ -20,7 +20,9 @@ pub const SCENARIOS: &[Scenario] = &[
     scenario!(larger_than_bar1).compared(),
     scenario!(odd_lengths_and_starts).compared(),
     scenario!(bad_ranges),
-    scenario!(ten_thousand_refusals).cores(&[Core::G3]),
+    scenario!(ten_thousand_refusals)
+        .kind(Kind::Repetitive)
+        .cores(&[Core::G3]),
     scenario!(proc_hides_addresses_and_processes).cores(&[Core::G3]),
     scenario!(fifteen_gibibytes)
         .kind(Kind::Long)
