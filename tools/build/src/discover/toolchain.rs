@@ -2,13 +2,13 @@
 
 //! rustc, its library source, and bindgen.
 
-use std::env;
 use std::ffi::OsStr;
-use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
+use std::{env, fs};
 
 use nv_peer_mem_kmod::Root;
+use tempfile::NamedTempFile;
 
 use crate::missing::{place, Distro, Found, Missing};
 
@@ -77,9 +77,14 @@ pub(crate) fn bindgen(distro: Distro) -> Found<PathBuf> {
     /// Before 0.62, bindgen cannot name this inner struct with libclang 16 or later.
     const PROBE: &str = "struct outer { struct { int field; } inner; };";
 
+    let probe = NamedTempFile::new().and_then(|file| fs::write(&file, PROBE).map(|()| file));
+    let probe = probe.map_err(|error| {
+        let what = format!("A temporary file cannot be written: {error}");
+        Missing::new(what, "set TMPDIR to a directory with room")
+    })?;
     let mut searched = Vec::new();
     for program in candidates("BINDGEN", "bindgen") {
-        match filter(&program, &["/dev/stdin", "--", "-xc"], PROBE) {
+        match output(&program, &[&probe.path().to_string_lossy(), "--", "-xc"]) {
             Ok(_) => return Ok(program),
             Err(why) => searched.push(place(program, why)),
         }
@@ -93,26 +98,11 @@ pub(crate) fn bindgen(distro: Distro) -> Found<PathBuf> {
 
 /// What a program prints, or one line on why it failed.
 pub(crate) fn output(program: impl AsRef<OsStr>, args: &[&str]) -> Result<String, String> {
-    filter(program, args, "")
-}
-
-/// As [`output`], with a short `input`.
-fn filter(program: impl AsRef<OsStr>, args: &[&str], input: &str) -> Result<String, String> {
-    let run = || {
-        let mut child = Command::new(program)
-            .args(args)
-            .stdin(Stdio::piped())
-            .stdout(Stdio::piped())
-            .stderr(Stdio::piped())
-            .spawn()?;
-        // A program that ends without reading is judged by its status.
-        let _ = child
-            .stdin
-            .take()
-            .map(|mut pipe| pipe.write_all(input.as_bytes()));
-        child.wait_with_output()
-    };
-    let ran = run().map_err(|error| match error.kind() {
+    let ran = Command::new(program)
+        .args(args)
+        .stdin(Stdio::null())
+        .output();
+    let ran = ran.map_err(|error| match error.kind() {
         std::io::ErrorKind::NotFound => "not installed".to_owned(),
         _ => error.to_string(),
     })?;
