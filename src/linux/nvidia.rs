@@ -189,8 +189,8 @@ unsafe extern "C" fn memory_freed(key: *mut c_void) {
 /// Returns once every free callback that had begun has left this module.
 ///
 /// Callbacks run under the driver's lock. The put of a table that the driver does not know takes
-/// that lock and does nothing else, whereas a failing get might return before it. So does a put
-/// that cannot allocate, and an unload has no way to fail.
+/// that lock and does nothing else, whereas a failing get might return before it. A put that
+/// cannot allocate returns early too, and is repeated, since an unload has no way to fail.
 pub(super) fn wait_for_callbacks() {
     static NO_TABLE: u64 = 0;
 
