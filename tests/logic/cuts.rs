@@ -3,7 +3,7 @@
 //! Seeded property tests of the search for a span's pieces: that it is right, and what it asks for.
 
 use fastrand::Rng;
-use nv_peer_mem_core::peer::{cuts::Cuts, range::Request};
+use nv_peer_mem_logic::peer::{cuts::Cuts, range::Request};
 
 const PAGE: u64 = 65_536;
 const MIB: u64 = 1 << 20;

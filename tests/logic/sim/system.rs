@@ -3,7 +3,7 @@
 //! Allocation, locks and the rest of the kernel.
 
 use super::{locks, node, spawn, World};
-use nv_peer_mem_core::peer::{
+use nv_peer_mem_logic::peer::{
     failure::NoMemory,
     platform::{self, Host, Level, LockClass, Memory, Process},
     text::Line,

@@ -6,7 +6,7 @@ use crate::sim::{
     locks::{as_process, held, OWNER},
     run, text, Generation, Node, Protocol, BUFFER,
 };
-use nv_peer_mem_core::peer::{
+use nv_peer_mem_logic::peer::{
     failure::{Errno, Failure, Reason},
     platform::{Level, Process},
     range::Request,

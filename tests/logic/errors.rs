@@ -2,7 +2,7 @@
 
 //! How the GPU driver's results and tables are read.
 
-use nv_peer_mem_core::peer::{
+use nv_peer_mem_logic::peer::{
     failure::{Errno, Failure, Reason, Refusal},
     format::{allow_own_mapping, Memory, Shape, Table},
 };

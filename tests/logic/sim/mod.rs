@@ -10,7 +10,7 @@ pub mod rdma;
 mod system;
 
 use loom::sync::atomic::{AtomicUsize, Ordering};
-use nv_peer_mem_core::peer::{
+use nv_peer_mem_logic::peer::{
     failure::Errno, platform::Level, range::Request, text::Line, Client, Mode, ModuleState, Report,
 };
 use std::{

@@ -2,7 +2,7 @@
 
 //! Mutexes that check the lock order, and the identity of each simulated thread.
 
-use nv_peer_mem_core::peer::platform::{LockClass, Process};
+use nv_peer_mem_logic::peer::platform::{LockClass, Process};
 use std::{
     cell::{Cell, RefCell},
     ops::{Deref, DerefMut},

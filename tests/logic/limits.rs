@@ -7,7 +7,7 @@ use crate::sim::{
     locks::{as_process, OWNER},
     run_all, Protocol, Sim, World, BUFFER,
 };
-use nv_peer_mem_core::peer::{
+use nv_peer_mem_logic::peer::{
     accounts::{cost, Accounts, LIMIT_PER_BYTE},
     failure::{Errno, Failure},
     platform::Process,

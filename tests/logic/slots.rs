@@ -4,7 +4,7 @@
 
 use crate::sim::{explore, Sim, World};
 use fastrand::Rng;
-use nv_peer_mem_core::peer::{
+use nv_peer_mem_logic::peer::{
     failure::NoMemory,
     slots::{Key, Slots},
 };

@@ -3,7 +3,7 @@
 //! The GPU driver: allocations at fixed addresses, and their pins and mappings.
 
 use super::{locks, rdma::Nic, Node, Sim, World};
-use nv_peer_mem_core::peer::{
+use nv_peer_mem_logic::peer::{
     failure::{Errno, Failure, Refusal},
     platform::{Gpu, PersistentPin, RevocablePin},
     range::{Pages, PAGE_SIZE},

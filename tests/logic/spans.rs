@@ -8,7 +8,7 @@ use crate::sim::{
     rdma, run, run_all, spawn, Generation, Node, Protocol, SPAN_BASE,
 };
 use fastrand::Rng;
-use nv_peer_mem_core::peer::{
+use nv_peer_mem_logic::peer::{
     failure::Errno,
     range::{Request, PAGE_SIZE},
     Client, Report,

@@ -3,7 +3,7 @@
 //! Seeded property tests of rounding and merging.
 
 use fastrand::Rng;
-use nv_peer_mem_core::peer::{
+use nv_peer_mem_logic::peer::{
     failure::{Failure, Refusal},
     range::Request,
     runs::{join, merge, Limit, Run},

@@ -9,7 +9,7 @@ use crate::sim::{
     rdma::Nic,
     run, run_all, Generation, Protocol, Sim, World, BUFFER,
 };
-use nv_peer_mem_core::peer::{
+use nv_peer_mem_logic::peer::{
     failure::Errno,
     platform::{LockClass, Process},
     range::{Request, PAGE_SIZE},
@@ -173,7 +173,7 @@ fn every_failing_step_gives_an_errno_and_is_recorded() {
                 node.world.facts().fail_in = Some(step);
                 let result = node.register(BUFFER);
                 let reached = node.world.facts().fail_in.take().is_none();
-                let failures = node.read(nv_peer_mem_core::peer::Report::Failures);
+                let failures = node.read(nv_peer_mem_logic::peer::Report::Failures);
                 SUCCEEDED.store(!reached, Relaxed);
                 match result {
                     Err(errno) => {

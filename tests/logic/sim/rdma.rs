@@ -10,7 +10,7 @@ use super::{
     Node, Sim, World,
 };
 use loom::sync::Notify;
-use nv_peer_mem_core::peer::{
+use nv_peer_mem_logic::peer::{
     failure::{Errno, NoMemory, Refusal},
     platform::Rdma,
     range::{Request, PAGE_SIZE},

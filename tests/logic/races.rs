@@ -7,7 +7,7 @@ use crate::sim::{
     locks::{as_process, OWNER},
     run, run_all, spawn, Generation, Node, Protocol, BUFFER,
 };
-use nv_peer_mem_core::peer::{failure::Errno, platform::Process, Client};
+use nv_peer_mem_logic::peer::{failure::Errno, platform::Process, Client};
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 
 const CHILD: Process = Process { id: 101, ..OWNER };
