@@ -149,10 +149,11 @@ fn derive(name: &str, parent: &Root, script: &str, arguments: &[&str]) -> Result
 }
 
 /// Copies a root to `dir`. The files in `/usr`, `/srv` and apt's lists are shared with `original`:
-/// packages replace them, and never write to them.
+/// packages replace them, and never write to them. apt's locks are not, since a lock is an inode's.
 pub fn copy(original: &Root, dir: &Path) -> Result<Root> {
     let script = r#"mkdir -p "$1" && cd "$0"
         cp -al --parents usr srv boot var/lib/apt "$1"
+        find "$1/var/lib/apt" -name '*lock' -delete
         tar -c --anchored --exclude=./{usr,srv,boot,var/lib/apt} . | tar -xC "$1""#;
     let mut bash = Command::new("bash");
     bash.args(["-eo", "pipefail", "-c", script]);
