@@ -1,8 +1,9 @@
 //! Telling a guest that is slow from one in which nothing more will happen.
 
-use std::fs;
+use std::fs::{self, File};
+use std::os::unix::fs::FileExt;
 use std::process::{self, Command};
-use std::sync::mpsc;
+use std::sync::{mpsc, OnceLock};
 use std::thread;
 use std::time::Duration;
 
@@ -18,9 +19,14 @@ pub const HANG: &str = "hang:";
 /// With one CPU this is exact, however busy the host is. With more, a task that has just been woken
 /// may be missed.
 pub fn is_idle() -> Result<bool> {
-    let load = fs::read_to_string("/proc/loadavg")?;
-    let tasks = load.split(' ').nth(3).context("bad /proc/loadavg")?;
-    Ok(tasks.starts_with("1/"))
+    // On the debug kernel, opening it for each poll would take most of the guest's time.
+    static LOAD: OnceLock<Option<File>> = OnceLock::new();
+    let file = LOAD.get_or_init(|| File::open("/proc/loadavg").ok());
+    let mut load = [0; 64];
+    let file = file.as_ref().context("cannot open /proc/loadavg")?;
+    file.read_at(&mut load, 0)?;
+    let tasks = load.split(|&byte| byte == b' ').nth(3);
+    Ok(tasks.context("bad /proc/loadavg")?.starts_with(b"1/"))
 }
 
 /// Retries `check` until it passes, or the guest has been idle for so long that it never will.
