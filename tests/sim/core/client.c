@@ -180,14 +180,16 @@ struct peer_region *ticket_find(struct client *client, u64 ticket)
 	return region;
 }
 
+/* OFED always asks for writable pages, and sets `force` for a region that is not. */
 int client_get_pages(struct peer_region *region, struct sg_table *sg)
 {
 	int err;
 
 	nvsim_point(AT_CORE_GET_PAGES);
 	timed(region->ns, GET_PAGES,
-	      err = region->client->ops->get_pages(region->address, region->length, 1, 0, sg,
-						   region->context, region->ticket));
+	      err = region->client->ops->get_pages(region->address, region->length, 1,
+						   region->read_only, sg, region->context,
+						   region->ticket));
 	return err;
 }
 

@@ -49,6 +49,7 @@ struct peer_region {
 	struct device *device;
 	u64 address;
 	u64 length;
+	bool read_only;
 	u64 ns[NVSIM_CALLS];
 
 	struct client *client;

@@ -35,7 +35,7 @@ static int harness_register(struct file *file, void __user *argument)
 
 	if (copy_from_user(&request, argument, sizeof(request)))
 		return -EFAULT;
-	if (request.flags & ~(NVSIM_NO_INVALIDATION | NVSIM_NON_PCI))
+	if (request.flags & ~(NVSIM_NO_INVALIDATION | NVSIM_NON_PCI | NVSIM_READ_ONLY))
 		return -EINVAL;
 	reply.address = request.address;
 	reply.length = request.length;

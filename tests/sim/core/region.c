@@ -74,6 +74,7 @@ static struct peer_region *region_start(u64 address, u64 length, u32 flags,
 	region->device = device;
 	region->address = address;
 	region->length = length;
+	region->read_only = flags & NVSIM_READ_ONLY;
 	region->client = client;
 	region->context = context;
 	memcpy(region->ns, report->ns, sizeof(region->ns));

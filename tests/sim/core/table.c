@@ -165,6 +165,8 @@ int peer_region_copy(struct peer_region *region, u64 offset, void *data, size_t 
 
 	if (offset > region->length || length > region->length - offset)
 		return -EINVAL;
+	if (write && region->read_only)
+		return -EACCES;
 	spin_lock_bh(&region->dma_lock);
 	err = region->live ? copy_and_corrupt(region, offset, data, length, write) : -EACCES;
 	spin_unlock_bh(&region->dma_lock);

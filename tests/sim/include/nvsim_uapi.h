@@ -77,6 +77,7 @@ enum nvsim_call {
 
 #define NVSIM_NO_INVALIDATION	(1U << 0)	/* like a CQ, QP or DevX buffer */
 #define NVSIM_NON_PCI		(1U << 1)	/* for a DMA device that is not PCI */
+#define NVSIM_READ_ONLY		(1U << 2)	/* the NIC may not write */
 
 struct nvsim_register {
 	__u64 address;

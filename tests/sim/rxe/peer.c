@@ -36,7 +36,8 @@ int rxe_mr_init_user(struct rxe_dev *rxe, u64 start, u64 length, int access, str
 	peer = kzalloc(sizeof(*peer), GFP_KERNEL);
 	if (!peer)
 		return -ENOMEM;
-	peer->region = peer_region_register(start, length, 0, NULL);
+	peer->region = peer_region_register(start, length,
+					    ib_access_writable(access) ? 0 : NVSIM_READ_ONLY, NULL);
 	err = PTR_ERR_OR_ZERO(peer->region);
 	if (err) {
 		kfree(peer);

@@ -10,7 +10,7 @@ use crate::kernel;
 use crate::module::{self, Mode};
 use crate::pattern::Pattern;
 use crate::setup::wait_until;
-use crate::sim::{Counters, Gpu, Layout, Nic, Setting, GPU_PAGE};
+use crate::sim::{Counters, Gpu, Layout, Nic, Refusal, Setting, GPU_PAGE};
 use crate::{cases, Case};
 
 pub const CASES: &[Case] = cases!(
@@ -101,7 +101,8 @@ fn without_persistent_pins() -> Result<()> {
         if mode == Mode::Revoking && cfg!(target_arch = "x86_64") {
             return result;
         }
-        ensure!(result.is_err(), "it registered");
+        let refusal: Refusal = result.err().context("it registered")?.downcast()?;
+        ensure!(refusal.errno == libc::EOPNOTSUPP, "{refusal}");
         module::status()?.expect(&[("failures_unsupported", 1)])
     })
 }

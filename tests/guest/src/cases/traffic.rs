@@ -8,7 +8,7 @@ use crate::fixture::{counting, extents, with_module, Verbs};
 use crate::module::{self, Mode};
 use crate::pattern::Pattern;
 use crate::setup::PATIENCE;
-use crate::sim::{Counters, Layout, Nic, Setting, GPU_PAGE};
+use crate::sim::{Counters, Layout, Nic, Request, Setting, GPU_PAGE};
 use crate::{cases, perftest, Case};
 
 pub const CASES: &[Case] = cases!(
@@ -18,6 +18,7 @@ pub const CASES: &[Case] = cases!(
     gpu_to_gpu,
     older_cores,
     host_memory,
+    read_only,
     one_pin,
     merging,
     merging_off,
@@ -114,16 +115,32 @@ fn older_cores() -> Result<()> {
     Ok(())
 }
 
+/// The RDMA core pins it without asking any client. A client that is asked must decline.
 fn host_memory() -> Result<()> {
     with_module(|_, _| {
         let counted = counting(|| {
             let mut verbs = Verbs::open()?;
             let mut target = HostBuffer::new(&verbs.device, PAGE)?;
             verbs.write(target.region(), PAGE, Pattern(3))?;
+            let offered = Nic::open()?.register(target.bytes().as_ptr() as u64, GPU_PAGE);
+            let refusal = offered.err().context("it was registered as GPU memory")?;
+            ensure!(refusal.client.is_none(), "{refusal}");
             Pattern(3).check(target.bytes())
         })?;
         ensure!(counted["total_pins"] == 0, "host memory was pinned");
-        module::status()?.expect(&[("total_registrations", 0)])
+        module::status()?.expect(&[("total_registrations", 0), ("declined", 1)])
+    })
+}
+
+/// The RDMA core sets `force` for such a region.
+fn read_only() -> Result<()> {
+    with_module(|gpu, _| {
+        let buffer = gpu.alloc(2 * GPU_PAGE, Layout::SCATTERED)?;
+        buffer.write(0, &Pattern(8).bytes(2 * PAGE));
+        let request = Request::new(buffer.address(), buffer.size()).read_only();
+        let region = Nic::open()?.submit(request)?;
+        ensure!(region.write(0, b"no").is_err(), "the NIC may write");
+        Pattern(8).check(&region.read(0, 2 * PAGE)?)
     })
 }
 

@@ -32,6 +32,12 @@ impl Request {
         self
     }
 
+    /// For a region that the NIC may only read.
+    pub fn read_only(mut self) -> Self {
+        self.flags |= uapi::READ_ONLY;
+        self
+    }
+
     /// For a DMA device that is not PCI.
     pub fn non_pci(mut self) -> Self {
         self.flags |= uapi::NON_PCI;

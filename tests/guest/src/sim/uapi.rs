@@ -12,6 +12,7 @@ pub const MAP_SPARSE: u64 = 1 << 40;
 pub const MAP_HOLLOW: u64 = 1 << 41;
 pub const NO_INVALIDATION: u32 = 1 << 0;
 pub const NON_PCI: u32 = 1 << 1;
+pub const READ_ONLY: u32 = 1 << 2;
 
 const NONE: u32 = 0;
 const IN: u32 = 1;
