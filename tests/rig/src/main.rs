@@ -25,10 +25,13 @@ mod suites {
     pub mod verbs;
 }
 
-/// Every suite. Jobs start in this order.
+/// Every suite. Jobs start in this order, those of `make test` first. Short jobs at the end keep
+/// both workers busy.
 const SUITES: &[fn() -> Vec<Job>] = &[
     // One suite a line.
     suites::verbs::jobs,
+    suites::packages::jobs,
+    suites::kubernetes::jobs,
     suites::races::jobs,
     suites::object::jobs,
     suites::layout::jobs,
@@ -40,8 +43,6 @@ const SUITES: &[fn() -> Vec<Job>] = &[
     suites::consumers::jobs,
     suites::simulators::jobs,
     suites::matrix::jobs,
-    suites::packages::jobs,
-    suites::kubernetes::jobs,
 ];
 
 const USAGE: &str = "\

@@ -154,7 +154,9 @@ impl Job {
 /// cases of one guest may build on each other, so the others run whole.
 pub fn run(jobs: Vec<Job>, passed: &Passed) -> Tally {
     let is_done = |job: &Job| job.names().iter().all(|name| passed.earlier(name));
-    let (done, jobs): (Vec<_>, _) = jobs.into_iter().partition(is_done);
+    let (done, mut jobs): (Vec<_>, _) = jobs.into_iter().partition(is_done);
+    // A slip that the linters or the quick tests find must not take an hour to show.
+    jobs.sort_by_key(|job| job.slow);
     let earlier = done.iter().map(|job| job.names().len()).sum();
     let tally = Mutex::new(Tally {
         passed: earlier,

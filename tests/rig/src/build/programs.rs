@@ -10,6 +10,9 @@ use anyhow::{Context, Result};
 use crate::process::Run;
 use crate::{cache, files, Arch};
 
+/// These run under emulation, where a little optimisation saves more time than it takes.
+const EMULATED: [&str; 3] = ["guest", "nv-peer-mem", "nv-peer-mem-system"];
+
 /// The host's `cargo`, at the top of the checkout.
 pub fn cargo() -> Command {
     let mut cargo = Command::new(std::env::var_os("CARGO").unwrap_or("cargo".into()));
@@ -34,6 +37,7 @@ pub fn build(package: &str, file: &str) -> Result<PathBuf> {
     }
     let messages = cargo()
         .args(["build", "--message-format=json-render-diagnostics"])
+        .args(EMULATED.map(|name| format!("--config=profile.dev.package.{name}.opt-level=1")))
         .args(["--package", package])
         .run()?;
     let output = serde_json::Deserializer::from_str(&messages.stdout)

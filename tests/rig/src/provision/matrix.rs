@@ -147,7 +147,12 @@ impl Nvidia {
                 .command("make")
                 .current_dir(&tree)
                 .arg(format!("KERNEL_UNAME={}", kernel.release))
-                .args([&jobs(), "NV_KERNEL_MODULES=nvidia", "modules"])
+                .args([
+                    &jobs(),
+                    "NV_KERNEL_MODULES=nvidia",
+                    "KCFLAGS=-g0",
+                    "modules",
+                ])
                 .run()?;
             for file in ["nvidia.ko", "Module.symvers"] {
                 std::fs::rename(tree.join(file), dir.join(file))?;

@@ -15,6 +15,9 @@ use crate::build::programs;
 use crate::process::Run;
 use crate::{cache, files, Arch, Guest, Kernel, Root};
 
+/// For every guest. The debug kernel would spend seconds on making terminals that nothing uses.
+const USUAL: &str = "loglevel=5 oops=panic panic=-1 printk.devkmsg=on pty.legacy_count=0";
+
 /// Keeps a busy host from looking like a fault of the guest.
 const PATIENCE: &str = "nosoftlockup nmi_watchdog=0 rcupdate.rcu_cpu_stall_suppress=1 \
                         no_timer_check tsc=reliable";
@@ -170,12 +173,16 @@ impl Machine {
                 ("qemu-system-aarch64", "virt", "cortex-a72", "ttyAMA0")
             }
         };
-        let mut cmdline =
-            format!("console={tty} loglevel=5 oops=panic panic=-1 printk.devkmsg=on {PATIENCE}");
-        if self.kernel.arch == Arch::Amd64 && !self.qemu_args.contains(&"-icount".into()) {
+        let mut cmdline = format!("console={tty} {USUAL} {PATIENCE}");
+        let mut qemu = root.command(program);
+        // Under KASAN, ACPI takes half of the boot, and timers and polls a third of the rest. A
+        // clock that counts instructions makes those rare. Neither suits a second CPU.
+        if self.cpus == 1 && !self.iommu && self.kernel.option("KASAN")?.is_some() {
+            cmdline += " acpi=off";
+            qemu.args(["-icount", "0"]);
+        } else if self.kernel.arch == Arch::Amd64 && !self.qemu_args.contains(&"-icount".into()) {
             cmdline += &format!(" tsc_early_khz={}", *TSC_KHZ);
         }
-        let mut qemu = root.command(program);
         qemu.current_dir(dir)
             .args(["-nodefaults", "-no-reboot", "-display", "none"])
             .args(["-nic", "none", "-machine", board, "-cpu", cpu])

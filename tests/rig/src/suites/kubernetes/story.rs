@@ -11,6 +11,7 @@ use crate::suites::packages::vm::{unloaded, with_job};
 
 /// podman's name for the DaemonSet's container.
 const AGENT: &str = "nv-peer-mem-pod-agent";
+/// Where podman keeps the manifest's volume `work`, in the guest.
 const WORK: &str = "/var/lib/containers/storage/volumes/work/_data";
 const IN_USE: &[&str] = &["the driver is in use"];
 const STATUS: &str = "cat /proc/driver/nv_peer_mem/status";
