@@ -54,8 +54,9 @@ fn script(release: &str, rest: &str) -> String {
 /// The modules can load, and DKMS takes them for its own work and holds nothing else.
 pub fn is_installed(node: &mut dyn Shell, release: &str) -> Result<()> {
     node.has_modules(release)?;
+    // DKMS 3.0 has readelf complain about the headers of newer kernels.
     let status = format!(
-        "dkms status -m nv_peer_mem -k {release} | sed 's/.*: //'
+        "dkms status -m nv_peer_mem -k {release} 2>/dev/null | sed 's/.*: //'
         find /var/lib/dkms/nv_peer_mem -name '.stage*' -o -name original_module"
     );
     node.prints(&status, "installed")
