@@ -74,12 +74,16 @@ void ib_unregister_peer_memory_client(void *handle)
 	nvsim_point(AT_CORE_UNREGISTER);
 	mutex_lock(&clients_lock);
 	list_del(&client->node);
-	client_withdraw(client, list_empty(&clients));
 	mutex_unlock(&clients_lock);
 
 	nvsim_point(AT_CORE_UNREGISTER_WAIT);
 	client_put(client);
 	wait_for_completion(&client->unused);
+
+	/* The name is taken until its last region has gone. */
+	mutex_lock(&clients_lock);
+	client_withdraw(client, list_empty(&clients));
+	mutex_unlock(&clients_lock);
 	xa_destroy(&client->tickets);
 	kfree(client);
 	nvsim_count(clients, -1);

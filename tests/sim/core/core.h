@@ -67,6 +67,7 @@ struct peer_region {
 	/* G2 and G3 */
 	struct mutex mapping_lock;
 	bool mapped;
+	bool released;
 	bool client_unmaps;
 	int head_trim, tail_trim;	/* cut off the client's list while it is mapped */
 

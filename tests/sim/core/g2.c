@@ -33,6 +33,7 @@ static void tear_down(struct peer_region *region)
 
 	ticket_destroy(region);
 	client_release(region->client, region->context, region->ns);
+	WRITE_ONCE(region->released, true);
 }
 
 static int start(struct peer_region *region, bool g3)
@@ -94,8 +95,12 @@ static void invalidate(struct client *client, u64 ticket)
 
 	if (!region)
 		return;
+	nvsim_point(AT_CORE_INVALIDATE_FOUND);
 	core_lock(&region->mapping_lock, LOCKED_BY_INVALIDATION);
 	nvsim_point(AT_CORE_INVALIDATE_LOCKED);
+	/* Here OFED follows the region's pointer to its client, which it clears after release. */
+	if (region->generation == &generation_3 && READ_ONCE(region->released))
+		nvsim_count(misuse_early_release, 1);
 	if (region->mapped) {
 		table_fence(region);
 		region->mapped = false;

@@ -40,7 +40,7 @@ extern struct nvsim_settings nvsim_settings;
 	X(dma_bytes) X(dma_translated_bytes) X(dma_stale_bytes)			\
 	X(misuse_rm_recursion) X(misuse_unaligned) X(misuse_wrong_put)		\
 	X(misuse_non_pci) X(misuse_unmap_after_removal)				\
-	X(misuse_dma_unpinned) X(misuse_bad_sg_list)
+	X(misuse_dma_unpinned) X(misuse_bad_sg_list) X(misuse_early_release)
 
 struct nvsim_counters {
 #define X(name) atomic64_t name;
@@ -96,6 +96,7 @@ extern struct nvsim_counters nvsim_counters;
 	X(CORE_RELEASE,		"core.release", false)				\
 	X(CORE_RELEASE_DONE,	"core.release.done", false)			\
 	X(CORE_INVALIDATE,	"core.invalidate", false)			\
+	X(CORE_INVALIDATE_FOUND, "core.invalidate.found", false)		\
 	X(CORE_INVALIDATE_LOCKED, "core.invalidate.locked", false)		\
 	X(CORE_INVALIDATE_DONE,	"core.invalidate.done", false)			\
 	X(CORE_BLOCKED,		"core.blocked", false)

@@ -23,6 +23,9 @@ pub const SCENARIOS: &[Scenario] = &[
     scenario!(deregister_before_invalidate)
         .compared()
         .modes(Pinning::REVOCABLE),
+    scenario!(deregister_inside_invalidate)
+        .modes(Pinning::REVOCABLE)
+        .cores(&[Core::G3, Core::G3Flagged]),
     scenario!(deregister_after_invalidate)
         .compared()
         .modes(Pinning::REVOCABLE),
@@ -139,6 +142,11 @@ fn deregister_before_callback(stage: &mut Stage) -> Result<()> {
 /// The free holds the driver's lock and is about to take the mapping lock.
 fn deregister_before_invalidate(stage: &mut Stage) -> Result<()> {
     deregister_while_freeing(stage, "core.invalidate")
+}
+
+/// The RDMA core has found the region, and must not lose it to a release before it has the lock.
+fn deregister_inside_invalidate(stage: &mut Stage) -> Result<()> {
+    deregister_while_freeing(stage, "core.invalidate.found")
 }
 
 /// The region is released while the callback still has work to do.
