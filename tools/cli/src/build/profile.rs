@@ -49,7 +49,8 @@ impl Feature {
         let signs_returns = config.has("ARM64_PTR_AUTH_KERNEL")
             || numbers(release) < vec![5, 14]
                 && config.has("ARM64_PTR_AUTH")
-                && config.has("CC_HAS_SIGN_RETURN_ADDRESS");
+                && (config.has("CC_HAS_SIGN_RETURN_ADDRESS")
+                    || config.has("CC_HAS_BRANCH_PROT_PAC_RET"));
         let dynamic_scs = config.has("DYNAMIC_SCS");
         [
             (Retpoline, mitigates("RETPOLINE")),

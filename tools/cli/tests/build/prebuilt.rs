@@ -61,16 +61,18 @@ fn each_distributions_kernel_gets_its_object() {
 
 #[test]
 fn before_linux_5_14_one_option_turns_on_pac_in_the_kernel_too() {
-    let system = node();
-    system.configure(USER_PAC);
-    fs::rename(
-        system.path("lib/modules/$K"),
-        system.path("lib/modules/5.10.0-32"),
-    )
-    .unwrap();
-    system.remove(&format!("{KDIR}/include"));
-    let ran = system.make(&["KVER=5.10.0-32", &format!("OFA_KERNEL=$ROOT/{OFED}")]);
-    assert_eq!(chosen(&ran), "aarch64-pac.o");
+    for compiler in ["CC_HAS_SIGN_RETURN_ADDRESS", "CC_HAS_BRANCH_PROT_PAC_RET"] {
+        let system = node();
+        system.configure(&format!("ARM64 FRAME_POINTER ARM64_PTR_AUTH {compiler}"));
+        fs::rename(
+            system.path("lib/modules/$K"),
+            system.path("lib/modules/5.10.0-32"),
+        )
+        .unwrap();
+        system.remove(&format!("{KDIR}/include"));
+        let ran = system.make(&["KVER=5.10.0-32", &format!("OFA_KERNEL=$ROOT/{OFED}")]);
+        assert_eq!(chosen(&ran), "aarch64-pac.o", "{compiler}");
+    }
 }
 
 #[test]
