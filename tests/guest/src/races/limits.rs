@@ -50,17 +50,17 @@ fn hoarder(size: u64) -> Result<Child> {
     Ok(child)
 }
 
-/// The errno of one small registration by this process.
-fn register_once() -> Result<i32> {
-    let buffer = Gpu::open()?.alloc(SIZE, Layout::CONTIGUOUS)?;
-    let refusal = Nic::open()?.register(buffer.address(), SIZE).err();
+/// The errno of one registration of `size` by this process.
+fn register_once(size: u64) -> Result<i32> {
+    let buffer = Gpu::open()?.alloc(size, Layout::CONTIGUOUS.sparse())?;
+    let refusal = Nic::open()?.register(buffer.address(), size).err();
     Ok(refusal.map_or(0, |refusal| refusal.errno))
 }
 
-fn expect_as(user: u32, errno: i32) -> Result<()> {
+fn expect_as(user: u32, size: u64, errno: i32) -> Result<()> {
     elsewhere(|| {
         become_user(user)?;
-        let found = register_once()?;
+        let found = register_once(size)?;
         ensure!(found == errno, "user {user} got errno {found}");
         Ok(())
     })
@@ -74,11 +74,11 @@ fn user_at_the_limit(stage: &mut Stage) -> Result<()> {
     let listed = module::failures()?.pop().context("nothing is listed")?;
     ensure!(listed.text("reason")? == "user_limit", "{listed:?}");
     listed.expect(&[("uid", GREEDY.into())])?;
-    expect_as(GREEDY, libc::EDQUOT)?;
-    expect_as(MODEST, 0)?;
+    expect_as(GREEDY, SIZE, libc::EDQUOT)?;
+    expect_as(MODEST, SIZE, 0)?;
 
     hoarder.kill()?;
-    expect_as(GREEDY, 0)?;
+    expect_as(GREEDY, SIZE, 0)?;
     let log = stage.take_log()?;
     ensure!(log[0].contains("user_limit_mib"), "the log is {log:?}");
     module::set("user_limit_mib", 0)
@@ -115,7 +115,7 @@ fn as_other_id_of_a_namespace() -> Result<()> {
         // SAFETY: there is no precondition.
         ensure!(unsafe { libc::setuid(1) } == 0);
         ensure!(
-            register_once()? == libc::EDQUOT,
+            register_once(SIZE)? == libc::EDQUOT,
             "it has a limit of its own"
         );
         Ok(())
@@ -130,6 +130,8 @@ fn as_other_id_of_a_namespace() -> Result<()> {
 
 /// Pins of one buffer share BAR1, so only the default limit stands before the OOM killer.
 fn one_buffer_again_and_again(stage: &mut Stage) -> Result<()> {
+    const LARGE: u64 = 8 << 30;
+
     let kibibytes = |key: &str| -> Result<u64> {
         let text = fs::read_to_string("/proc/meminfo")?;
         let line = text.lines().find_map(|line| line.strip_prefix(key));
@@ -139,11 +141,12 @@ fn one_buffer_again_and_again(stage: &mut Stage) -> Result<()> {
             .parse()?)
     };
     let before = kibibytes("MemAvailable:")?;
-    let hoarder = hoarder(8 << 30)?;
+    let hoarder = hoarder(LARGE)?;
     let taken = before.saturating_sub(kibibytes("MemAvailable:")?);
     ensure!(taken < kibibytes("MemTotal:")? / 5, "it took {taken} KiB");
     ensure!(stage.counted("live_bytes")? > 100 * 1024 * kibibytes("MemTotal:")?);
-    expect_as(MODEST, 0)?;
+    // A smaller one would also fit in what the hoarder has left of its own limit.
+    expect_as(MODEST, LARGE, 0)?;
     hoarder.kill()?;
     stage.take_log().map(drop)
 }
