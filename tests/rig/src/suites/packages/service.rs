@@ -140,7 +140,7 @@ fn two_at_once(guest: &mut Guest) -> Result<()> {
         until [ -e /run/held ]; do kill -0 $start; sleep 0.2; done
         for stop in 1 2; do
             nv-peer-mem service stop >/run/stop$stop 2>&1 & stops[stop]=$!
-            until grep -q Waiting /run/stop$stop; do kill -0 $!; sleep 0.2; done
+            until grep -qs Waiting /run/stop$stop; do kill -0 $!; sleep 0.2; done
         done
         rm /etc/modprobe.d/hold.conf; echo >/run/go
         for pid in $start ${stops[@]}; do wait $pid; done")?;
