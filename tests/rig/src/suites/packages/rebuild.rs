@@ -67,7 +67,9 @@ fn two_at_once(node: &mut dyn Shell, release: &str) -> Result<()> {
         $rebuild >/run/first 2>&1 & first=$!
         until [ -e /run/held ]; do kill -0 $first; sleep 0.2; done
         $rebuild >/run/second 2>&1 & second=$!
-        until grep -qs Waiting /run/second; do kill -0 $second; sleep 0.2; done
+        until grep -qs Waiting /run/second; do
+            kill -0 $second; test $(wc -l </run/builds) = 1; sleep 0.2
+        done
         rm /run/hold; wait $first; wait $second; cat /run/builds";
     node.prints(&script(release, both), release)?;
     is_installed(node, release)
