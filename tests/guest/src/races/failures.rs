@@ -184,13 +184,14 @@ fn each_client_is_refused(stage: &mut Stage) -> Result<()> {
     Ok(())
 }
 
-fn check_failed_load(stage: &mut Stage) -> Result<()> {
+/// Returns the one line that it logged.
+fn check_failed_load(stage: &mut Stage) -> Result<String> {
     let log = stage.take_log()?;
     ensure!(
         matches!(&log[..], [line] if line.contains("cannot load")),
         "the log is {log:?}"
     );
-    check_unloaded()
+    check_unloaded().map(|()| log.concat())
 }
 
 /// The kernel's countdown to the failure of one allocation of one thread.
@@ -315,19 +316,20 @@ fn each_allocation_of_a_region_fails(stage: &mut Stage) -> Result<()> {
 
 /// Registering a client is the first thing that the module does.
 fn each_allocation_of_the_load_fails(stage: &mut Stage) -> Result<()> {
-    /// The allocations after the module's own are the kernel's, and cannot fail the load.
+    /// Its files in `/proc` come last. Allocations after those are the kernel's, and cannot fail it.
     const LOADS_IN_A_ROW: u32 = 8;
 
     Countdown::prepare()?;
     stage.rmmod()?;
-    let (mut refusals, mut loads) = (0, 0);
+    let (mut refusals, mut loads, mut reached_proc) = (0, 0, false);
     for nth in 1.. {
         let (loaded, failed) = starve("core.register_client", nth, || stage.insmod())?;
         if let Err(error) = loaded {
             // The RDMA core does not say why it refuses a client.
             let expected = matches!(error.raw_os_error(), Some(libc::ENOMEM | libc::EBUSY));
             ensure!(failed && expected, "allocation {nth}: {error}");
-            check_failed_load(stage).with_context(|| format!("allocation {nth}"))?;
+            let line = check_failed_load(stage).with_context(|| format!("allocation {nth}"))?;
+            reached_proc |= line.contains(module::PROC);
             (refusals, loads) = (refusals + 1, 0);
             continue;
         }
@@ -337,13 +339,13 @@ fn each_allocation_of_the_load_fails(stage: &mut Stage) -> Result<()> {
         drop(region);
         stage.rmmod()?;
         loads += 1;
-        if !failed || loads == LOADS_IN_A_ROW {
+        if !failed || reached_proc && loads == LOADS_IN_A_ROW {
             break;
         }
     }
     ensure!(
-        refusals >= 10,
-        "only {refusals} allocations failed the load"
+        refusals >= 10 && reached_proc,
+        "only {refusals} allocations failed the load; one for /proc: {reached_proc}"
     );
     Ok(())
 }
