@@ -116,7 +116,8 @@ END
 }
 
 node_is() {
-	sinfo --noheader --Node --format='%T %E' 2>&1 | tee state.log | grep -q "^$1"
+	# A star says that slurmd has not answered since the last change, as after a resume.
+	sinfo --noheader --Node --format='%T %E' 2>&1 | tee state.log | tr -d '*' | grep -q "^$1"
 }
 
 no_check_runs() {
