@@ -15,10 +15,10 @@ use crate::sim::{Gpu, Layout, Nic, GPU_PAGE};
 pub const SCENARIOS: &[Scenario] = &[
     scenario!(user_at_the_limit).cores(&[Core::G3]),
     scenario!(user_namespaces_gain_nothing)
-        .kind(Kind::Repetitive)
+        .kind(Kind::StockOnly)
         .cores(&[Core::G3]),
     scenario!(one_buffer_again_and_again)
-        .kind(Kind::Repetitive)
+        .kind(Kind::StockOnly)
         .modes(&[Pinning::Persistent])
         .cores(&[Core::G3]),
     scenario!(long_list_of_regions)

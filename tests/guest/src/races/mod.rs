@@ -43,9 +43,9 @@ pub enum Kind {
     Quick,
     /// Any kernel will do.
     Long,
-    /// It is brief on a stock kernel, and would take an hour on the debug kernel or needs what that
-    /// lacks, such as user namespaces.
-    Repetitive,
+    /// It is brief on a stock kernel, and would take very long on the debug kernel or needs what
+    /// that lacks, such as user namespaces.
+    StockOnly,
     /// It needs a kernel with fault injection.
     Injected,
 }

@@ -22,10 +22,13 @@ pub const SCENARIOS: &[Scenario] = &[
     scenario!(odd_lengths_and_starts).compared(),
     scenario!(bad_ranges),
     scenario!(ten_thousand_refusals)
-        .kind(Kind::Repetitive)
+        .kind(Kind::StockOnly)
         .cores(&[Core::G3]),
     scenario!(proc_hides_addresses_and_processes).cores(&[Core::G3]),
     scenario!(fifteen_gibibytes)
+        .kind(Kind::StockOnly)
+        .cores(&[Core::G3]),
+    scenario!(over_four_gibibytes)
         .kind(Kind::Long)
         .cores(&[Core::G3]),
 ];
@@ -280,15 +283,23 @@ fn set_sys_admin(effective: bool) -> io::Result<()> {
 }
 
 fn fifteen_gibibytes(stage: &mut Stage) -> Result<()> {
-    const LENGTH: u64 = 15 << 30;
+    huge_region(stage, 15 << 30)
+}
 
-    let buffer = stage.gpu.alloc(LENGTH, Layout::CONTIGUOUS.sparse())?;
+/// The shortest region that passes the same bounds. The debug kernel tracks an allocation that the
+/// driver makes for each page, so its time grows with the length.
+fn over_four_gibibytes(stage: &mut Stage) -> Result<()> {
+    huge_region(stage, (1 << 32) + GPU_PAGE)
+}
+
+fn huge_region(stage: &mut Stage, length: u64) -> Result<()> {
+    let buffer = stage.gpu.alloc(length, Layout::CONTIGUOUS.sparse())?;
     let region = stage.register(&buffer)?;
-    stage.expect_module(&[("live_bytes", LENGTH)])?;
+    stage.expect_module(&[("live_bytes", length)])?;
     let segments = region.table()?.segments;
-    ensure!(segments.iter().map(|segment| segment.length).sum::<u64>() == LENGTH);
+    ensure!(segments.iter().map(|segment| segment.length).sum::<u64>() == length);
     // Across the ends of scatterlist entries, and of what 31 and 32 bits can count.
-    for offset in [0, (1 << 30) - 8, (1 << 31) - 8, (1 << 32) - 8, LENGTH - 16] {
+    for offset in [0, (1 << 30) - 8, (1 << 31) - 8, (1 << 32) - 8, length - 16] {
         let data = Pattern(offset).bytes(16);
         region.write(offset, &data)?;
         compare(&buffer.read(offset, 16), &data).with_context(|| format!("at {offset}"))?;

@@ -16,7 +16,7 @@ pub fn jobs() -> Vec<Job> {
     let stock = |name| Job::guest(name, || machine(&Kernel::stock("6.12")?, Flavour::Portable));
     let mut jobs = vec![
         with_scenarios(stock("races/quick"), |s| {
-            matches!(s.kind, Kind::Quick | Kind::Repetitive)
+            matches!(s.kind, Kind::Quick | Kind::StockOnly)
         }),
         Job::guest("soak/short", || soak_machine(Flavour::Rfl))
             .case("20000", |guest| soak(guest, 20_000)),
@@ -31,7 +31,7 @@ pub fn jobs() -> Vec<Job> {
         // The comparison runs the others on this kernel.
         let debug = move || machine(&Kernel::debug()?, flavour);
         let races = Job::guest(format!("races/debug-{flavour}"), debug);
-        let races = with_scenarios(races, |s| !s.compared && s.kind != Kind::Repetitive);
+        let races = with_scenarios(races, |s| !s.compared && s.kind != Kind::StockOnly);
 
         let translated = move || {
             let mut machine = debug()?;
