@@ -20,6 +20,10 @@ use crate::{cache, files, Machine, Outcome};
 /// How long the guest's init may take to report a timeout of its own, or to write to its log.
 const GRACE: Duration = Duration::from_secs(60);
 
+/// How long to wait for a mark before sending it again. An emulated serial port or console may sit
+/// on its last bytes until more follow. A guest that hangs stays silent all the same.
+const REPEAT: Duration = Duration::from_secs(10);
+
 /// A running guest. Dropping it stops QEMU, and deletes the log unless something went wrong.
 /// It must stay on the thread that booted it.
 pub struct Guest {
@@ -194,13 +198,18 @@ impl Guest {
         self.marks += 1;
         let mark = format!("rig: verdict {}.", self.marks);
         self.send(&ToGuest::Mark(mark.clone()))?;
-        let start = Instant::now();
+        let (start, mut sent) = (Instant::now(), 1);
         while !files::text(&self.log)?.contains(&mark) {
             if self.qemu.try_wait()?.is_some() {
                 return Err(self.stopped());
             }
             if start.elapsed() > GRACE {
                 return Err(self.hang("the console is silent".into()));
+            }
+            if start.elapsed() > REPEAT * sent {
+                eprintln!("[rig] repeating a mark in {}", self.log.display());
+                self.send(&ToGuest::Mark(mark.clone()))?;
+                sent += 1;
             }
             thread::sleep(Duration::from_millis(20));
         }
