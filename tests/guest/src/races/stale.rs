@@ -9,7 +9,7 @@ use super::sweeps::each_step;
 use super::Scenario;
 use crate::kernel::Log;
 use crate::module::{self, Record};
-use crate::sim::{Gpu, Layout, Nic, Setting, GPU_PAGE};
+use crate::sim::{Counters, Gpu, Layout, Nic, Setting, GPU_PAGE};
 
 pub const SCENARIOS: &[Scenario] = &[
     watched(scenario!(stale_piece_of_a_span_is_reported)),
@@ -116,7 +116,9 @@ fn stale_or_unwatched_after_a_free_at_each_step(stage: &mut Stage) -> Result<()>
 
 /// BAR1 has room for two buffers and no tripwire.
 fn stale_watch_gives_way_in_a_full_bar1(stage: &mut Stage) -> Result<()> {
-    let _bar1 = Setting::Bar1Size((36 << 20) + 2 * SIZE).apply()?;
+    // Scenarios that make a put fail have lost their pins for good, and those still take up BAR1.
+    let lost = u64::try_from(Counters::read()?["bar1_pages"])? * GPU_PAGE;
+    let _bar1 = Setting::Bar1Size((36 << 20) + lost + 2 * SIZE).apply()?;
     let first = stage.registered()?;
     expect_states(&["on"])?;
     let (buffer, region) = stage.registered()?;
