@@ -194,17 +194,31 @@ fn check_failed_load(stage: &mut Stage) -> Result<String> {
     check_unloaded().map(|()| log.concat())
 }
 
+/// Which allocations a [`Countdown`] counts.
+#[derive(Clone, Copy)]
+pub enum Counted {
+    /// Those from a slab. Equal calls make the same ones, so a sweep fails each of them.
+    Slab,
+    /// Those of whole pages too. A slab takes a new page at unforeseeable times, which shifts the
+    /// count, so a sweep may step over an allocation.
+    SlabAndPages,
+}
+
 /// The kernel's countdown to the failure of one allocation of one thread.
 struct Countdown(File);
 
 impl Countdown {
     /// Lets the countdown reach allocations that may sleep, and keeps it from logging stacks.
-    fn prepare() -> Result<()> {
+    fn prepare(counted: Counted) -> Result<()> {
+        let least_order = match counted {
+            Counted::Slab => "64",
+            Counted::SlabAndPages => "0",
+        };
         for (setting, value) in [
             ("failslab/ignore-gfp-wait", "N"),
             ("failslab/verbose", "0"),
             ("fail_page_alloc/ignore-gfp-wait", "N"),
-            ("fail_page_alloc/min-order", "0"),
+            ("fail_page_alloc/min-order", least_order),
             ("fail_page_alloc/verbose", "0"),
         ] {
             let path = format!("/sys/kernel/debug/{setting}");
@@ -253,8 +267,13 @@ fn starve<T: Send>(point: &str, nth: u32, work: impl FnOnce() -> T + Send) -> Re
 
 /// Registers allocations of so many scattered pages, failing each of the kernel's allocations after
 /// `point` in turn. Returns how many registrations failed.
-pub fn starve_registrations(stage: &mut Stage, point: &str, pages: &[u64]) -> Result<u32> {
-    Countdown::prepare()?;
+pub fn starve_registrations(
+    stage: &mut Stage,
+    counted: Counted,
+    point: &str,
+    pages: &[u64],
+) -> Result<u32> {
+    Countdown::prepare(counted)?;
     let sizes: Vec<u64> = pages.iter().map(|pages| pages * GPU_PAGE).collect();
     let buffer = stage.gpu.alloc_span(&sizes, Layout::SCATTERED)?;
     let mut refusals = 0;
@@ -284,8 +303,8 @@ fn scatterlist_allocation_fails(stage: &mut Stage) -> Result<()> {
         (Client::Ours, Pinning::Mig) => "core.dma_map",
         _ => "driver.dma_map.done",
     };
-    starve_registrations(stage, point, &[130])?;
-    let refusals = starve_registrations(stage, point, &[64])?;
+    starve_registrations(stage, Counted::SlabAndPages, point, &[130])?;
+    let refusals = starve_registrations(stage, Counted::SlabAndPages, point, &[64])?;
     ensure!(refusals > 0, "no allocation failed");
     Ok(())
 }
@@ -293,7 +312,7 @@ fn scatterlist_allocation_fails(stage: &mut Stage) -> Result<()> {
 fn each_allocation_of_a_region_fails(stage: &mut Stage) -> Result<()> {
     // The module's tables grow with their first entry.
     stage.reload()?;
-    starve_registrations(stage, "core.acquire", &[2])?;
+    starve_registrations(stage, Counted::Slab, "core.acquire", &[2])?;
     ensure!(stage.counted("failures_no_memory")? > 0, "none was ours");
 
     // The way down must not depend on memory.
@@ -319,7 +338,7 @@ fn each_allocation_of_the_load_fails(stage: &mut Stage) -> Result<()> {
     /// Its files in `/proc` come last. Allocations after those are the kernel's, and cannot fail it.
     const LOADS_IN_A_ROW: u32 = 8;
 
-    Countdown::prepare()?;
+    Countdown::prepare(Counted::SlabAndPages)?;
     stage.rmmod()?;
     let (mut refusals, mut loads, mut reached_proc) = (0, 0, false);
     for nth in 1.. {

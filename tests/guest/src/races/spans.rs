@@ -2,7 +2,7 @@
 
 use anyhow::{ensure, Context, Result};
 
-use super::failures::{starve_registrations, write_off_lost_pin};
+use super::failures::{starve_registrations, write_off_lost_pin, Counted};
 use super::interleave::interleave_at;
 use super::process::{linger, Child};
 use super::stage::{Core, Pinning, Stage};
@@ -172,7 +172,7 @@ fn piece_freed_at_each_step_of_a_span(stage: &mut Stage) -> Result<()> {
 
 fn each_allocation_of_a_span_fails(stage: &mut Stage) -> Result<()> {
     stage.reload()?;
-    let refusals = starve_registrations(stage, "core.acquire", &PAGES)?;
+    let refusals = starve_registrations(stage, Counted::Slab, "core.acquire", &PAGES)?;
     ensure!(refusals > 30, "only {refusals} allocations failed it");
     ensure!(stage.counted("failures_no_memory")? > 0, "none was ours");
     Ok(())
