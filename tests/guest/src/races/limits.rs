@@ -3,6 +3,8 @@
 use std::fs::{self, File};
 use std::io::{Read, Seek, Write};
 use std::os::unix::net::UnixStream;
+use std::thread;
+use std::time::Duration;
 
 use anyhow::{ensure, Context, Result};
 
@@ -166,13 +168,25 @@ fn long_list_of_regions(stage: &mut Stage) -> Result<()> {
 
     let path = format!("{}/regions", module::PROC);
     let (whole, mut file) = (fs::read(&path)?, File::open(&path)?);
+    // The ages may grow between two reads. This makes sure that they do.
+    thread::sleep(Duration::from_secs(1));
     for size in [37, 4096] {
         let (mut text, mut piece) = (Vec::<u8>::new(), vec![0; size]);
         while let read @ 1.. = file.read(&mut piece)? {
             text.extend(&piece[..read]);
         }
-        ensure!(text == whole, "reads of {size} bytes give another text");
+        ensure!(
+            without_ages(&text).eq(without_ages(&whole)),
+            "reads of {size} bytes give another text"
+        );
         file.rewind()?;
     }
     Ok(())
+}
+
+/// Every word of `regions` but the value of each `age`.
+fn without_ages(text: &[u8]) -> impl Iterator<Item = &[u8]> {
+    let mut previous: &[u8] = b"";
+    let words = text.split(|&byte| byte == b' ');
+    words.filter(move |word| std::mem::replace(&mut previous, word) != b"age")
 }
