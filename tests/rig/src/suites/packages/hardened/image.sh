@@ -38,6 +38,9 @@ with_nvidias_module() {
 
 # The second initrd is that of a site which wants the module before the root is mounted.
 initrds() {
+	# If its directory's random name starts with "dracut.ko", dracut 106 takes every program for a
+	# kernel module and leaves out the libraries. With noexec it finds them in another way.
+	mount -t tmpfs -o noexec tmpfs /var/tmp
 	depmod "$kernel"
 	configure_dracut
 	echo nv_peer_mem >/usr/lib/modules-load.d/site.conf
